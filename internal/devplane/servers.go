@@ -1,0 +1,190 @@
+package devplane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"strings"
+
+	"k8s.io/client-go/rest"
+)
+
+const auditPolicy = `apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules:
+- level: Metadata
+`
+
+func (p *Plane) writeServerFiles() error {
+	var err error
+	if p.ca, err = NewAuthority("stillplane-dev"); err != nil {
+		return err
+	}
+	serving, err := p.ca.IssueServer(Loopback, "localhost")
+	if err != nil {
+		return err
+	}
+	_, tokenKey, err := newKey()
+	if err != nil {
+		return err
+	}
+	return WriteFiles(p.opts.Dir, map[string][]byte{
+		"ca.crt":              p.ca.CertPEM(),
+		"apiserver.crt":       serving.Cert,
+		"apiserver.key":       serving.Key,
+		"service-account.key": tokenKey,
+		"audit-policy.yaml":   []byte(auditPolicy),
+	})
+}
+
+func (p *Plane) startEtcd(ctx context.Context) error {
+	ports, err := FreePorts(2)
+	if err != nil {
+		return err
+	}
+	p.etcdURL = "http://" + net.JoinHostPort(Loopback, ports[0])
+	peerURL := "http://" + net.JoinHostPort(Loopback, ports[1])
+	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
+	p.etcd, err = p.serve(ctx, "etcd", p.programs.Etcd, Responds(client, p.etcdURL+"/health", ""),
+		"--data-dir="+p.path("etcd"),
+		"--listen-client-urls="+p.etcdURL,
+		"--advertise-client-urls="+p.etcdURL,
+		"--listen-peer-urls="+peerURL,
+		"--initial-advertise-peer-urls="+peerURL,
+		"--initial-cluster=default="+peerURL,
+		"--unsafe-no-fsync",
+		"--log-level=warn",
+	)
+	return err
+}
+
+// StartAPIServer undoes StopAPIServer. The server keeps its port, credentials
+// and audit log, so existing clients reconnect.
+func (p *Plane) StartAPIServer(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.etcd == nil {
+		return errors.New("cannot start the API server: the plane has been stopped")
+	}
+	if p.apiServer != nil {
+		return errors.New("cannot start the API server: it is already running")
+	}
+	client, err := rest.HTTPClientFor(p.admin)
+	if err != nil {
+		return fmt.Errorf("cannot create an API client: %w", err)
+	}
+	args := []string{
+		"--etcd-servers=" + p.etcdURL,
+		"--bind-address=" + Loopback,
+		"--secure-port=" + p.apiPort,
+		// The "kubernetes" Service cannot have a loopback endpoint.
+		"--advertise-address=" + Loopback,
+		"--endpoint-reconciler-type=none",
+		"--service-cluster-ip-range=10.96.0.0/16",
+		"--tls-cert-file=" + p.path("apiserver.crt"),
+		"--tls-private-key-file=" + p.path("apiserver.key"),
+		"--client-ca-file=" + p.path("ca.crt"),
+		"--authorization-mode=RBAC",
+		"--service-account-issuer=https://kubernetes.default.svc",
+		"--service-account-key-file=" + p.path("service-account.key"),
+		"--service-account-signing-key-file=" + p.path("service-account.key"),
+		// No controller creates the default ServiceAccount that this plugin
+		// demands of every Pod.
+		"--disable-admission-plugins=ServiceAccount",
+	}
+	if p.opts.AuditLog {
+		args = append(args,
+			"--audit-policy-file="+p.path("audit-policy.yaml"),
+			"--audit-log-path="+p.AuditLogPath(),
+			"--audit-log-mode=blocking",
+			// In megabytes. Rotation would take lines away from a reader.
+			"--audit-log-maxsize=1000000",
+		)
+	}
+	ready := func(ctx context.Context) error {
+		if err := Responds(client, p.admin.Host+"/readyz", "")(ctx); err != nil {
+			return err
+		}
+		// Readiness does not wait for this namespace to be created.
+		return Responds(client, p.admin.Host+"/api/v1/namespaces/default", "")(ctx)
+	}
+	p.apiServer, err = p.serve(ctx, "kube-apiserver", p.programs.APIServer, ready, args...)
+	return err
+}
+
+func (p *Plane) startControllerManager(ctx context.Context) error {
+	cfg, err := p.User("system:kube-controller-manager", "system:masters")
+	if err != nil {
+		return err
+	}
+	kubeconfig := p.path("kube-controller-manager.kubeconfig")
+	if err := WriteKubeconfig(cfg, kubeconfig); err != nil {
+		return err
+	}
+	client, err := rest.HTTPClientFor(p.admin)
+	if err != nil {
+		return fmt.Errorf("cannot create an API client: %w", err)
+	}
+	// The manager has no port to probe, but "view" has no rules until it works.
+	aggregated := Responds(client, p.admin.Host+"/apis/rbac.authorization.k8s.io/v1/clusterroles/view", `"configmaps"`)
+	p.manager, err = p.serve(ctx, "kube-controller-manager", p.programs.ControllerManager, aggregated,
+		"--kubeconfig="+kubeconfig,
+		"--controllers=garbage-collector-controller,namespace-controller,clusterrole-aggregation-controller",
+		"--leader-elect=false",
+		"--secure-port=0",
+		"--kube-api-qps=500",
+		"--kube-api-burst=1000",
+	)
+	return err
+}
+
+// serve starts a server and waits until it is ready, or else ends it.
+func (p *Plane) serve(ctx context.Context, name, program string, ready Check, args ...string) (*Process, error) {
+	cmd := exec.Command(program, args...) //nolint:noctx // It outlives ctx.
+	// etcd refuses to start if an ETCD_ variable repeats a flag.
+	for _, kv := range os.Environ() {
+		if !strings.HasPrefix(kv, "ETCD_") {
+			cmd.Env = append(cmd.Env, kv)
+		}
+	}
+	proc, err := StartProcess(name, cmd, p.path(name+".log"))
+	if err != nil {
+		return nil, err
+	}
+	if err := proc.WaitReady(ctx, ready); err != nil {
+		return nil, errors.Join(err, proc.Stop(0))
+	}
+	return proc, nil
+}
+
+// Responds returns a Check that passes when a GET of url answers 200 with a
+// body that contains want.
+func Responds(client *http.Client, url, want string) Check {
+	return func(ctx context.Context) error {
+		req, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+		if err != nil {
+			return err
+		}
+		rsp, err := client.Do(req)
+		if err != nil {
+			return err
+		}
+		defer rsp.Body.Close() //nolint:errcheck // Only read from.
+		body, err := io.ReadAll(rsp.Body)
+		switch {
+		case err != nil:
+			return fmt.Errorf("GET %s: %w", url, err)
+		case rsp.StatusCode != http.StatusOK:
+			return fmt.Errorf("GET %s: %s", url, rsp.Status)
+		case !strings.Contains(string(body), want):
+			return fmt.Errorf("GET %s: the response lacks %s", url, want)
+		}
+		return nil
+	}
+}
