@@ -61,7 +61,7 @@ func (c cache) kubernetes(ctx context.Context) (string, error) {
 		}
 		bin, err := c.install(ctx, fromConda, func(dir string) error {
 			report(c.progress, "Fetching Kubernetes from conda-forge into %s. This happens once.", dir)
-			return c.run(ctx, dir, exec.Command(tool, "create", "--yes", "--prefix", dir, //nolint:noctx // run watches ctx.
+			return c.run(ctx, dir, exec.Command(tool, "create", "--yes", "--prefix", dir,
 				"--override-channels", "--channel", "conda-forge", "kubernetes-server>=1.34", "kubernetes-client>=1.34"))
 		})
 		if err == nil || ctx.Err() != nil {
@@ -152,7 +152,7 @@ func (c cache) build(ctx context.Context, dir string, args ...string) error {
 	if err := WriteFiles(dir, map[string][]byte{"go.mod": serversMod, "go.sum": serversSum}); err != nil {
 		return err
 	}
-	cmd := exec.Command("go", append([]string{"build", "-mod=readonly", "-buildvcs=false"}, args...)...) //nolint:noctx // run watches ctx.
+	cmd := exec.Command("go", append([]string{"build", "-mod=readonly", "-buildvcs=false"}, args...)...)
 	cmd.Dir = dir
 	// The user's workspace and cross-compilation settings are for other builds.
 	cmd.Env = append(cmd.Environ(), "GOWORK=off", "GOOS=", "GOARCH=")

@@ -16,11 +16,8 @@ import (
 
 // alive does not count zombies, which a container without an init never reaps.
 func alive(pid int) bool {
-	state, err := exec.CommandContext(context.Background(), "ps", "-o", "stat=", "-p", strconv.Itoa(pid)).Output()
-	if exit := (&exec.ExitError{}); err != nil && !errors.As(err, &exit) {
-		panic(err)
-	}
-	return err == nil && !strings.HasPrefix(strings.TrimSpace(string(state)), "Z")
+	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	return syscall.Kill(pid, 0) == nil && !strings.Contains(string(stat), ") Z ")
 }
 
 func startShell(t *testing.T, script string) *Process {

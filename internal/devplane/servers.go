@@ -146,7 +146,7 @@ func (p *Plane) startControllerManager(ctx context.Context) error {
 
 // serve starts a server and waits until it is ready, or else ends it.
 func (p *Plane) serve(ctx context.Context, name, program string, ready Check, args ...string) (*Process, error) {
-	cmd := exec.Command(program, args...) //nolint:noctx // It outlives ctx.
+	cmd := exec.Command(program, args...)
 	// etcd refuses to start if an ETCD_ variable repeats a flag.
 	for _, kv := range os.Environ() {
 		if !strings.HasPrefix(kv, "ETCD_") {

@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/stillplane/stillplane/internal/devplane/devenv"
+)
+
+type devCmd struct {
+	Function    []namedValue  `help:"Connect a function that you run yourself, with --insecure. Repeatable." placeholder:"NAME=ADDRESS" sep:"none"`
+	RunFunction []namedValue  `help:"Run a function's executable, with --insecure and --address, and connect it. Repeatable." placeholder:"NAME=PROGRAM" sep:"none"`
+	Apply       []string      `help:"Apply a manifest file, or those in a directory. Repeatable." placeholder:"PATH" sep:"none" short:"f"`
+	Wait        time.Duration `default:"1m" help:"How long to wait for applied XRs to turn Ready before printing instructions."`
+	CoreArgs    []string      `arg:"" help:"Arguments for core start, after a --." optional:""`
+}
+
+// A namedValue is a flag's NAME=VALUE. A map would hide a repeated name.
+type namedValue struct{ name, value string }
+
+func (v *namedValue) UnmarshalText(text []byte) error {
+	if v.name, v.value, _ = strings.Cut(string(text), "="); v.name == "" || v.value == "" {
+		return fmt.Errorf("%q is not NAME=VALUE", text)
+	}
+	return nil
+}
+
+func (c *devCmd) Run() error {
+	self, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("cannot find this executable: %w", err)
+	}
+	o := devenv.Options{Executable: self, CoreArgs: c.CoreArgs, Manifests: c.Apply, Wait: c.Wait, Out: os.Stdout}
+	for _, f := range c.Function {
+		o.Functions = append(o.Functions, devenv.Function{Name: f.name, Address: f.value})
+	}
+	for _, f := range c.RunFunction {
+		o.Functions = append(o.Functions, devenv.Function{Name: f.name, Program: f.value})
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	// Under "| tee", Ctrl-C closes the output too, which must not stop the cleanup.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	return devenv.Run(ctx, o)
+}
