@@ -1,0 +1,47 @@
+version: "2"
+
+run:
+  tests: true
+
+linters:
+  # errcheck, govet, ineffassign, staticcheck and unused.
+  default: standard
+  enable:
+  - bodyclose
+  - copyloopvar
+  - durationcheck
+  - errorlint
+  - gocheckcompilerdirectives
+  - makezero
+  - misspell
+  - nilnesserr
+  - nolintlint
+  - revive
+  - unconvert
+  - usestdlibvars
+  - wastedassign
+  settings:
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    revive:
+      rules:
+      - name: context-keys-type
+      - name: error-return
+      - name: error-naming
+      - name: exported
+        arguments: [disableStutteringCheck]
+      - name: indent-error-flow
+      - name: package-comments
+      - name: receiver-naming
+      - name: superfluous-else
+      - name: time-equal
+      - name: unreachable-code
+
+formatters:
+  enable:
+  - gofmt
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
