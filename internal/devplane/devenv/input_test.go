@@ -41,6 +41,7 @@ func TestReadFile(t *testing.T) {
 		"two documents":     {two, both},
 		"empty documents":   {"---\n# Nothing.\n---\n" + two + "---\n", both},
 		"Windows":           {"\ufeff" + strings.ReplaceAll(two, "\n", "\r\n"), both},
+		"lone CR":           {strings.ReplaceAll(two, "\n", "\r"), both},
 		"UTF-16":            {must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(two)), both},
 		"JSON list":         {`{"kind": "List", "items": [` + asJSON("a") + ",\n\t" + asJSON("b") + `]}`, both},
 		"JSON stream":       {asJSON("a") + "\n" + asJSON("b"), both},

@@ -103,7 +103,8 @@ func readText(path string) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	return text, nil
+	// YAML allows a lone CR, but documents are split only at LF.
+	return []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))), nil
 }
 
 func parse(text []byte) ([]*unstructured.Unstructured, error) {
