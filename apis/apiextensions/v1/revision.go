@@ -108,12 +108,13 @@ func (c *Composition) NewRevision(n int64) *CompositionRevision {
 	}
 }
 
+// revisionLabels sets the two labels last: a Composition copied from a revision
+// has them too, and its revisions could otherwise never be found.
 func (c *Composition) revisionLabels(hash string) map[string]string {
-	labels := map[string]string{
-		xpv1.LabelCompositionName: c.Name,
-		xpv1.LabelCompositionHash: hash[:min(len(hash), hashInLabel)],
-	}
+	labels := map[string]string{}
 	maps.Copy(labels, c.Labels)
+	labels[xpv1.LabelCompositionName] = c.Name
+	labels[xpv1.LabelCompositionHash] = hash[:min(len(hash), hashInLabel)]
 	return labels
 }
 

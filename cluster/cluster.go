@@ -1,0 +1,11 @@
+// Package cluster embeds the manifests that core installs.
+package cluster
+
+import "embed"
+
+//go:generate go run ./crdgen -out crds
+
+// CRDs holds one YAML file per core CRD, in the directory crds.
+//
+//go:embed crds/*.yaml
+var CRDs embed.FS
