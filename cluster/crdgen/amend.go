@@ -16,7 +16,7 @@ func amend(crds crdSet) error {
 	const (
 		api = ".apiextensions.crossplane.io"
 		pkg = ".pkg.crossplane.io"
-		pod = "spec.deploymentTemplate.spec.template.spec."
+		pod = "spec.deploymentTemplate.spec.template.spec"
 	)
 	var errs []error
 	edit := func(path string, change func(*schema), names ...string) {
@@ -36,6 +36,9 @@ func amend(crds crdSet) error {
 	edit("status", addField("permissionRequests", policyRules()),
 		"providerrevisions"+pkg, "functionrevisions"+pkg, "configurationrevisions"+pkg)
 
+	// A pod field that v2.4 stores and Kubernetes has since removed.
+	edit(pod, addField("workloadRef", schema{Type: "object", XPreserveUnknownFields: new(true)}), "deploymentruntimeconfigs"+pkg)
+
 	// Rules that v2 added and that reject what is valid in v1.20: a package
 	// without a registry, and None as a source or a strategy.
 	edit("spec.package", func(s *schema) { s.XValidations = nil }, "providers"+pkg, "functions"+pkg, "configurations"+pkg)
@@ -46,8 +49,8 @@ func amend(crds crdSet) error {
 	edit("spec.pipeline.credentials.resolvePolicy", func(s *schema) { s.Default = nil }, compositions...)
 
 	// Older API servers refuse a map list whose key is optional.
-	edit(pod+"hostAliases", func(s *schema) { s.Required = []string{"ip"} }, "deploymentruntimeconfigs"+pkg)
-	edit(pod+"imagePullSecrets", func(s *schema) { s.Required = []string{"name"} }, "deploymentruntimeconfigs"+pkg)
+	edit(pod+".hostAliases", func(s *schema) { s.Required = []string{"ip"} }, "deploymentruntimeconfigs"+pkg)
+	edit(pod+".imagePullSecrets", func(s *schema) { s.Required = []string{"name"} }, "deploymentruntimeconfigs"+pkg)
 
 	// Versions that v1.20 serves, with the same schema as their successors.
 	alsoServe(crds["compositionrevisions"+api], "v1beta1")

@@ -1,23 +1,24 @@
-// Crdgen writes the core CRDs: controller-gen's output for Crossplane's API
+// Crdgen writes the core CRDs: controller-tools' output for Crossplane's API
 // module and for our own, widened to accept what Crossplane v1.20 stored.
 package main
 
 import (
-	"bytes"
-	"context"
 	"errors"
 	"flag"
 	"fmt"
-	"io"
 	"log"
 	"maps"
 	"os"
-	"os/exec"
 	"path/filepath"
+	"slices"
 
+	"golang.org/x/tools/go/packages"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
+	kschema "k8s.io/apimachinery/pkg/runtime/schema"
+	crdtool "sigs.k8s.io/controller-tools/pkg/crd"
+	"sigs.k8s.io/controller-tools/pkg/loader"
+	"sigs.k8s.io/controller-tools/pkg/markers"
 	"sigs.k8s.io/yaml"
 )
 
@@ -34,7 +35,7 @@ func main() {
 	described := flag.Bool("described", false, "keep the descriptions of Crossplane's kinds")
 	flag.Parse()
 
-	crds, err := generate(context.Background(), *described)
+	crds, err := generate(*described)
 	if err == nil {
 		err = write(*out, crds)
 	}
@@ -43,16 +44,16 @@ func main() {
 	}
 }
 
-func generate(ctx context.Context, described bool) (crdSet, error) {
+func generate(described bool) (crdSet, error) {
 	upstream := crdSet{}
-	if err := upstream.load(ctx, "crd", upstreamAPIs+"apiextensions/...", upstreamAPIs+"ops/...", upstreamAPIs+"protection/..."); err != nil {
+	if err := upstream.load(false, upstreamAPIs+"apiextensions/...", upstreamAPIs+"ops/...", upstreamAPIs+"protection/..."); err != nil {
 		return nil, err
 	}
-	if err := upstream.load(ctx, "crd:generateEmbeddedObjectMeta=true", upstreamAPIs+"pkg/v1", upstreamAPIs+"pkg/v1beta1"); err != nil {
+	if err := upstream.load(true, upstreamAPIs+"pkg/v1", upstreamAPIs+"pkg/v1beta1"); err != nil {
 		return nil, err
 	}
 	crds := maps.Clone(upstream)
-	if err := crds.load(ctx, "crd", ourAPIs+"..."); err != nil {
+	if err := crds.load(false, ourAPIs+"..."); err != nil {
 		return nil, err
 	}
 	if err := amend(crds); err != nil {
@@ -69,27 +70,38 @@ func generate(ctx context.Context, described bool) (crdSet, error) {
 }
 
 // load adds the CRDs of the given packages, replacing any of the same name.
-func (set crdSet) load(ctx context.Context, generator string, packages ...string) error {
-	args := []string{"tool", "controller-gen", generator, "output:stdout"}
-	for _, p := range packages {
-		args = append(args, "paths="+p)
-	}
-	cmd := exec.CommandContext(ctx, "go", args...)
-	cmd.Stderr = os.Stderr
-	out, err := cmd.Output()
+func (set crdSet) load(embeddedMetadata bool, patterns ...string) error {
+	roots, err := loader.LoadRoots(patterns...)
 	if err != nil {
-		return fmt.Errorf("cannot run controller-gen on %v: %w", packages, err)
+		return fmt.Errorf("cannot load %v: %w", patterns, err)
 	}
-	for decoder := utilyaml.NewYAMLToJSONDecoder(bytes.NewReader(out)); ; {
-		crd := &extv1.CustomResourceDefinition{}
-		if err := decoder.Decode(crd); errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return fmt.Errorf("cannot parse controller-gen's output: %w", err)
-		}
-		crd.Annotations = nil
-		set[crd.Name] = crd
+	registry := &markers.Registry{}
+	if err := (crdtool.Generator{}).RegisterMarkers(registry); err != nil {
+		return err
 	}
+	parser := &crdtool.Parser{
+		Collector:                  &markers.Collector{Registry: registry},
+		Checker:                    &loader.TypeChecker{NodeFilters: []loader.NodeFilter{crdtool.Generator{}.CheckFilter()}},
+		GenerateEmbeddedObjectMeta: embeddedMetadata,
+	}
+	crdtool.AddKnownTypes(parser)
+	for _, root := range roots {
+		parser.NeedPackage(root)
+	}
+	for _, kind := range crdtool.FindKubeKinds(parser, crdtool.FindMetav1(roots)) {
+		// Our packages import Crossplane's of the same group and version, whose
+		// kinds the controller-gen command would mix into ours.
+		maps.DeleteFunc(parser.GroupVersions, func(p *loader.Package, _ kschema.GroupVersion) bool { return !slices.Contains(roots, p) })
+		parser.NeedCRDFor(kind, nil)
+		crd := parser.CustomResourceDefinitions[kind]
+		crdtool.FixTopLevelMetadata(crd)
+		set[crd.Name] = &crd
+	}
+	// Only the types that CRDs use are checked, so type errors are expected.
+	if loader.PrintErrors(roots, packages.TypeError) {
+		return fmt.Errorf("cannot generate CRDs from %v", patterns)
+	}
+	return nil
 }
 
 func write(dir string, crds crdSet) error {

@@ -29,222 +29,7 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: AGE
       type: date
-    - jsonPath: .spec.revision
-      name: REVISION
-      type: string
-    - jsonPath: .spec.compositeTypeRef.kind
-      name: XR-KIND
-      type: string
-    - jsonPath: .spec.compositeTypeRef.apiVersion
-      name: XR-APIVERSION
-      type: string
-    - jsonPath: .metadata.creationTimestamp
-      name: AGE
-      type: date
     name: v1
-    schema:
-      openAPIV3Schema:
-        properties:
-          apiVersion:
-            type: string
-          kind:
-            type: string
-          metadata:
-            type: object
-          spec:
-            properties:
-              compositeTypeRef:
-                properties:
-                  apiVersion:
-                    type: string
-                  kind:
-                    type: string
-                required:
-                - apiVersion
-                - kind
-                type: object
-                x-kubernetes-validations:
-                - message: Value is immutable
-                  rule: self == oldSelf
-              deletionPolicy:
-                enum:
-                - Background
-                - Foreground
-                - Pipeline
-                type: string
-              mode:
-                default: Pipeline
-                enum:
-                - Pipeline
-                type: string
-              pipeline:
-                items:
-                  properties:
-                    credentials:
-                      items:
-                        properties:
-                          name:
-                            type: string
-                          resolvePolicy:
-                            enum:
-                            - Required
-                            - Optional
-                            type: string
-                          secretRef:
-                            properties:
-                              name:
-                                type: string
-                              namespace:
-                                type: string
-                            required:
-                            - name
-                            - namespace
-                            type: object
-                          source:
-                            enum:
-                            - None
-                            - Secret
-                            type: string
-                        required:
-                        - name
-                        - source
-                        type: object
-                        x-kubernetes-validations:
-                        - message: the Secret source requires a secretRef
-                          rule: self.source != 'Secret' || has(self.secretRef)
-                      type: array
-                      x-kubernetes-list-map-keys:
-                      - name
-                      x-kubernetes-list-type: map
-                    function:
-                      maxLength: 512
-                      type: string
-                      x-kubernetes-validations:
-                      - message: must be a fully qualified OCI reference specified
-                          by digest, including the registry and repository. For example,
-                          'registry.example.com/repo/package@sha256:1234567890abcdef1234567890abcdef1234567890abcdef1234567890abcdef'.
-                        rule: self.matches('^[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?(\\.[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?)*(:[0-9]+)?(\\/[a-z0-9]+((\\.|_|__|-+)[a-z0-9]+)*)+(:[a-zA-Z0-9_][a-zA-Z0-9._-]{0,127})?@[a-z0-9]+:[a-f0-9]+$')
-                    functionRef:
-                      properties:
-                        name:
-                          type: string
-                      required:
-                      - name
-                      type: object
-                    input:
-                      type: object
-                      x-kubernetes-embedded-resource: true
-                      x-kubernetes-preserve-unknown-fields: true
-                    requirements:
-                      properties:
-                        requiredResources:
-                          items:
-                            properties:
-                              apiVersion:
-                                type: string
-                              kind:
-                                type: string
-                              matchLabels:
-                                additionalProperties:
-                                  type: string
-                                type: object
-                              name:
-                                type: string
-                              namespace:
-                                type: string
-                              requirementName:
-                                type: string
-                            required:
-                            - apiVersion
-                            - kind
-                            - requirementName
-                            type: object
-                            x-kubernetes-validations:
-                            - message: name and matchLabels are mutually exclusive
-                              rule: '!(has(self.name) && has(self.matchLabels))'
-                          type: array
-                          x-kubernetes-list-map-keys:
-                          - requirementName
-                          x-kubernetes-list-type: map
-                        requiredSchemas:
-                          items:
-                            properties:
-                              apiVersion:
-                                type: string
-                              kind:
-                                type: string
-                              requirementName:
-                                type: string
-                            required:
-                            - apiVersion
-                            - kind
-                            - requirementName
-                            type: object
-                          type: array
-                          x-kubernetes-list-map-keys:
-                          - requirementName
-                          x-kubernetes-list-type: map
-                      type: object
-                    step:
-                      type: string
-                  required:
-                  - step
-                  type: object
-                  x-kubernetes-validations:
-                  - message: exactly one of functionRef or function must be provided
-                    rule: (has(self.functionRef) && !has(self.function)) || (has(self.function)
-                      && !has(self.functionRef))
-                maxItems: 99
-                minItems: 1
-                type: array
-                x-kubernetes-list-map-keys:
-                - step
-                x-kubernetes-list-type: map
-              revision:
-                format: int64
-                type: integer
-              writeConnectionSecretsToNamespace:
-                type: string
-            required:
-            - compositeTypeRef
-            - revision
-            type: object
-          status:
-            properties:
-              conditions:
-                items:
-                  properties:
-                    lastTransitionTime:
-                      format: date-time
-                      type: string
-                    message:
-                      type: string
-                    observedGeneration:
-                      format: int64
-                      type: integer
-                    reason:
-                      type: string
-                    status:
-                      type: string
-                    type:
-                      type: string
-                  required:
-                  - lastTransitionTime
-                  - reason
-                  - status
-                  - type
-                  type: object
-                type: array
-                x-kubernetes-list-map-keys:
-                - type
-                x-kubernetes-list-type: map
-            type: object
-        type: object
-    served: true
-    storage: true
-    subresources:
-      status: {}
-  - name: v1
     schema:
       openAPIV3Schema:
         properties:
@@ -928,20 +713,10 @@ spec:
             type: object
         type: object
     served: true
-    storage: false
+    storage: true
+    subresources:
+      status: {}
   - additionalPrinterColumns:
-    - jsonPath: .spec.revision
-      name: REVISION
-      type: string
-    - jsonPath: .spec.compositeTypeRef.kind
-      name: XR-KIND
-      type: string
-    - jsonPath: .spec.compositeTypeRef.apiVersion
-      name: XR-APIVERSION
-      type: string
-    - jsonPath: .metadata.creationTimestamp
-      name: AGE
-      type: date
     - jsonPath: .spec.revision
       name: REVISION
       type: string
@@ -986,10 +761,217 @@ spec:
                 - Pipeline
                 type: string
               mode:
-                default: Pipeline
                 enum:
+                - Resources
                 - Pipeline
                 type: string
+              patchSets:
+                items:
+                  properties:
+                    name:
+                      type: string
+                    patches:
+                      items:
+                        properties:
+                          combine:
+                            properties:
+                              strategy:
+                                enum:
+                                - string
+                                type: string
+                              string:
+                                properties:
+                                  fmt:
+                                    type: string
+                                required:
+                                - fmt
+                                type: object
+                              variables:
+                                items:
+                                  properties:
+                                    fromFieldPath:
+                                      type: string
+                                  required:
+                                  - fromFieldPath
+                                  type: object
+                                minItems: 1
+                                type: array
+                            required:
+                            - strategy
+                            - variables
+                            type: object
+                          fromFieldPath:
+                            type: string
+                          patchSetName:
+                            type: string
+                          policy:
+                            properties:
+                              fromFieldPath:
+                                enum:
+                                - Optional
+                                - Required
+                                type: string
+                              mergeOptions:
+                                properties:
+                                  appendSlice:
+                                    type: boolean
+                                  keepMapValues:
+                                    type: boolean
+                                type: object
+                            type: object
+                          toFieldPath:
+                            type: string
+                          transforms:
+                            items:
+                              properties:
+                                convert:
+                                  properties:
+                                    format:
+                                      enum:
+                                      - none
+                                      - quantity
+                                      - json
+                                      type: string
+                                    toType:
+                                      enum:
+                                      - string
+                                      - int
+                                      - int64
+                                      - bool
+                                      - float64
+                                      - object
+                                      - array
+                                      type: string
+                                  required:
+                                  - toType
+                                  type: object
+                                map:
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: object
+                                match:
+                                  properties:
+                                    fallbackTo:
+                                      default: Value
+                                      enum:
+                                      - Value
+                                      - Input
+                                      type: string
+                                    fallbackValue:
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    patterns:
+                                      items:
+                                        properties:
+                                          literal:
+                                            type: string
+                                          regexp:
+                                            type: string
+                                          result:
+                                            x-kubernetes-preserve-unknown-fields: true
+                                          type:
+                                            default: literal
+                                            enum:
+                                            - literal
+                                            - regexp
+                                            type: string
+                                        required:
+                                        - result
+                                        - type
+                                        type: object
+                                      type: array
+                                  type: object
+                                math:
+                                  properties:
+                                    clampMax:
+                                      format: int64
+                                      type: integer
+                                    clampMin:
+                                      format: int64
+                                      type: integer
+                                    multiply:
+                                      format: int64
+                                      type: integer
+                                    type:
+                                      default: Multiply
+                                      enum:
+                                      - Multiply
+                                      - ClampMin
+                                      - ClampMax
+                                      type: string
+                                  type: object
+                                string:
+                                  properties:
+                                    convert:
+                                      enum:
+                                      - ToUpper
+                                      - ToLower
+                                      - ToBase64
+                                      - FromBase64
+                                      - ToJson
+                                      - ToSha1
+                                      - ToSha256
+                                      - ToSha512
+                                      - ToAdler32
+                                      type: string
+                                    fmt:
+                                      type: string
+                                    join:
+                                      properties:
+                                        separator:
+                                          type: string
+                                      required:
+                                      - separator
+                                      type: object
+                                    regexp:
+                                      properties:
+                                        group:
+                                          type: integer
+                                        match:
+                                          type: string
+                                      required:
+                                      - match
+                                      type: object
+                                    trim:
+                                      type: string
+                                    type:
+                                      default: Format
+                                      enum:
+                                      - Format
+                                      - Convert
+                                      - TrimPrefix
+                                      - TrimSuffix
+                                      - Regexp
+                                      - Join
+                                      type: string
+                                  type: object
+                                type:
+                                  enum:
+                                  - map
+                                  - match
+                                  - math
+                                  - string
+                                  - convert
+                                  type: string
+                              required:
+                              - type
+                              type: object
+                            type: array
+                          type:
+                            default: FromCompositeFieldPath
+                            enum:
+                            - FromCompositeFieldPath
+                            - PatchSet
+                            - ToCompositeFieldPath
+                            - CombineFromComposite
+                            - CombineToComposite
+                            type: string
+                        type: object
+                      type: array
+                  required:
+                  - name
+                  - patches
+                  type: object
+                type: array
               pipeline:
                 items:
                   properties:
@@ -1113,6 +1095,283 @@ spec:
                 x-kubernetes-list-map-keys:
                 - step
                 x-kubernetes-list-type: map
+              publishConnectionDetailsWithStoreConfigRef:
+                properties:
+                  name:
+                    type: string
+                required:
+                - name
+                type: object
+              resources:
+                items:
+                  properties:
+                    base:
+                      type: object
+                      x-kubernetes-embedded-resource: true
+                      x-kubernetes-preserve-unknown-fields: true
+                    connectionDetails:
+                      items:
+                        properties:
+                          fromConnectionSecretKey:
+                            type: string
+                          fromFieldPath:
+                            type: string
+                          name:
+                            type: string
+                          type:
+                            enum:
+                            - FromConnectionSecretKey
+                            - FromFieldPath
+                            - FromValue
+                            type: string
+                          value:
+                            type: string
+                        type: object
+                      type: array
+                    name:
+                      type: string
+                    patches:
+                      items:
+                        properties:
+                          combine:
+                            properties:
+                              strategy:
+                                enum:
+                                - string
+                                type: string
+                              string:
+                                properties:
+                                  fmt:
+                                    type: string
+                                required:
+                                - fmt
+                                type: object
+                              variables:
+                                items:
+                                  properties:
+                                    fromFieldPath:
+                                      type: string
+                                  required:
+                                  - fromFieldPath
+                                  type: object
+                                minItems: 1
+                                type: array
+                            required:
+                            - strategy
+                            - variables
+                            type: object
+                          fromFieldPath:
+                            type: string
+                          patchSetName:
+                            type: string
+                          policy:
+                            properties:
+                              fromFieldPath:
+                                enum:
+                                - Optional
+                                - Required
+                                type: string
+                              mergeOptions:
+                                properties:
+                                  appendSlice:
+                                    type: boolean
+                                  keepMapValues:
+                                    type: boolean
+                                type: object
+                            type: object
+                          toFieldPath:
+                            type: string
+                          transforms:
+                            items:
+                              properties:
+                                convert:
+                                  properties:
+                                    format:
+                                      enum:
+                                      - none
+                                      - quantity
+                                      - json
+                                      type: string
+                                    toType:
+                                      enum:
+                                      - string
+                                      - int
+                                      - int64
+                                      - bool
+                                      - float64
+                                      - object
+                                      - array
+                                      type: string
+                                  required:
+                                  - toType
+                                  type: object
+                                map:
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: object
+                                match:
+                                  properties:
+                                    fallbackTo:
+                                      default: Value
+                                      enum:
+                                      - Value
+                                      - Input
+                                      type: string
+                                    fallbackValue:
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    patterns:
+                                      items:
+                                        properties:
+                                          literal:
+                                            type: string
+                                          regexp:
+                                            type: string
+                                          result:
+                                            x-kubernetes-preserve-unknown-fields: true
+                                          type:
+                                            default: literal
+                                            enum:
+                                            - literal
+                                            - regexp
+                                            type: string
+                                        required:
+                                        - result
+                                        - type
+                                        type: object
+                                      type: array
+                                  type: object
+                                math:
+                                  properties:
+                                    clampMax:
+                                      format: int64
+                                      type: integer
+                                    clampMin:
+                                      format: int64
+                                      type: integer
+                                    multiply:
+                                      format: int64
+                                      type: integer
+                                    type:
+                                      default: Multiply
+                                      enum:
+                                      - Multiply
+                                      - ClampMin
+                                      - ClampMax
+                                      type: string
+                                  type: object
+                                string:
+                                  properties:
+                                    convert:
+                                      enum:
+                                      - ToUpper
+                                      - ToLower
+                                      - ToBase64
+                                      - FromBase64
+                                      - ToJson
+                                      - ToSha1
+                                      - ToSha256
+                                      - ToSha512
+                                      - ToAdler32
+                                      type: string
+                                    fmt:
+                                      type: string
+                                    join:
+                                      properties:
+                                        separator:
+                                          type: string
+                                      required:
+                                      - separator
+                                      type: object
+                                    regexp:
+                                      properties:
+                                        group:
+                                          type: integer
+                                        match:
+                                          type: string
+                                      required:
+                                      - match
+                                      type: object
+                                    trim:
+                                      type: string
+                                    type:
+                                      default: Format
+                                      enum:
+                                      - Format
+                                      - Convert
+                                      - TrimPrefix
+                                      - TrimSuffix
+                                      - Regexp
+                                      - Join
+                                      type: string
+                                  type: object
+                                type:
+                                  enum:
+                                  - map
+                                  - match
+                                  - math
+                                  - string
+                                  - convert
+                                  type: string
+                              required:
+                              - type
+                              type: object
+                            type: array
+                          type:
+                            default: FromCompositeFieldPath
+                            enum:
+                            - FromCompositeFieldPath
+                            - PatchSet
+                            - ToCompositeFieldPath
+                            - CombineFromComposite
+                            - CombineToComposite
+                            type: string
+                        type: object
+                      type: array
+                    readinessChecks:
+                      default:
+                      - matchCondition:
+                          status: "True"
+                          type: Ready
+                        type: MatchCondition
+                      items:
+                        properties:
+                          fieldPath:
+                            type: string
+                          matchCondition:
+                            properties:
+                              status:
+                                default: "True"
+                                type: string
+                              type:
+                                default: Ready
+                                type: string
+                            required:
+                            - status
+                            - type
+                            type: object
+                          matchInteger:
+                            format: int64
+                            type: integer
+                          matchString:
+                            type: string
+                          type:
+                            enum:
+                            - MatchString
+                            - MatchInteger
+                            - NonEmpty
+                            - MatchCondition
+                            - MatchTrue
+                            - MatchFalse
+                            - None
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      type: array
+                  required:
+                  - base
+                  type: object
+                type: array
               revision:
                 format: int64
                 type: integer

@@ -4049,6 +4049,9 @@ spec:
                                 x-kubernetes-list-map-keys:
                                 - name
                                 x-kubernetes-list-type: map
+                              workloadRef:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
                             required:
                             - containers
                             type: object
