@@ -1,0 +1,108 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"k8s.io/client-go/discovery"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/apis"
+	"github.com/stillplane/stillplane/cluster"
+	"github.com/stillplane/stillplane/internal/initializer"
+	"github.com/stillplane/stillplane/internal/version"
+)
+
+// imageCRDs is where a container image keeps CRDs that have their descriptions.
+const imageCRDs = "/crds"
+
+type initCmd struct {
+	podFlags
+
+	Activation []string `help:"Pattern for the default ManagedResourceActivationPolicy. Repeatable."`
+	CRDsPath   string   `aliases:"crds-path" env:"CRDS_PATH" help:"Directory of CRDs to install. Default: /crds if it exists, else those built in." name:"cr-ds-path" placeholder:"DIR"`
+
+	TLSCASecretName         string `aliases:"tls-ca-secret-name" env:"TLS_CA_SECRET_NAME" help:"Secret that holds the root CA, made if empty." name:"tlsca-secret-name"`
+	WebhookServiceName      string `env:"WEBHOOK_SERVICE_NAME" help:"Service that the webhook server's certificate is for."`
+	WebhookServiceNamespace string `env:"WEBHOOK_SERVICE_NAMESPACE" help:"Namespace of that Service. Default: --namespace."`
+
+	Provider      []string `group:"Not built yet, so an error if set" help:"Provider package to install."`
+	Configuration []string `group:"Not built yet, so an error if set" help:"Configuration package to install."`
+	Function      []string `group:"Not built yet, so an error if set" help:"Function package to install."`
+
+	// Accepted so that Crossplane's charts work, and without effect.
+	WebhookServicePort        int32  `env:"WEBHOOK_SERVICE_PORT" hidden:""`
+	WebhookConfigurationsPath string `env:"WEBHOOK_CONFIGS_PATH" hidden:""`
+	ESSTLSServerSecretName    string `env:"ESS_TLS_SERVER_SECRET_NAME" hidden:"" name:"esstls-server-secret-name"`
+}
+
+func (c *initCmd) Run(debug debugFlag) error {
+	i, err := c.initializer()
+	if err != nil {
+		return err
+	}
+	i.Log = debug.startLogging()
+	cfg, err := clusterConfig()
+	if err != nil {
+		return err
+	}
+	if i.Client, err = client.New(cfg, client.Options{Scheme: apis.NewScheme()}); err != nil {
+		return fmt.Errorf("cannot create a client: %w", err)
+	}
+	if i.Discovery, err = discovery.NewDiscoveryClientForConfig(cfg); err != nil {
+		return fmt.Errorf("cannot create a discovery client: %w", err)
+	}
+	if err := i.Run(ctrl.LoggerInto(ctrl.SetupSignalHandler(), i.Log)); err != nil {
+		return err
+	}
+	i.Log.Info("Initialization has been completed")
+	return nil
+}
+
+// initializer checks the flags and returns what they ask for, less the clients.
+func (c *initCmd) initializer() (*initializer.Initializer, error) {
+	if packages := slices.Concat(c.Provider, c.Configuration, c.Function); len(packages) > 0 {
+		return nil, fmt.Errorf("cannot install %q: the package manager is not built yet; remove --provider, --configuration and --function", packages)
+	}
+	crds, err := c.crds()
+	if err != nil {
+		return nil, err
+	}
+	i := &initializer.Initializer{
+		Namespace:   c.Namespace,
+		CASecret:    c.TLSCASecretName,
+		ClientCert:  initializer.Certificate{Secret: c.TLSClientSecretName, DNSNames: []string{c.ServiceAccount + "." + c.Namespace}},
+		CRDs:        crds,
+		Release:     version.Release,
+		Activations: c.Activation,
+	}
+	if c.EnableWebhooks && c.TLSServerSecretName != "" {
+		if c.WebhookServiceName == "" {
+			return nil, errors.New("the webhook server's certificate needs --webhook-service-name; or pass --enable-webhooks=false")
+		}
+		host := c.WebhookServiceName + "." + cmp.Or(c.WebhookServiceNamespace, c.Namespace)
+		i.ServerCert = initializer.Certificate{Secret: c.TLSServerSecretName, DNSNames: []string{c.WebhookServiceName, host, host + ".svc"}}
+	}
+	if i.CASecret == "" && (i.ClientCert.Secret != "" || i.ServerCert.Secret != "") {
+		return nil, errors.New("issuing certificates needs --tlsca-secret-name or TLS_CA_SECRET_NAME")
+	}
+	return i, nil
+}
+
+func (c *initCmd) crds() (fs.FS, error) {
+	dir := cmp.Or(c.CRDsPath, imageCRDs)
+	_, err := os.Stat(dir)
+	switch {
+	case err == nil:
+		return os.DirFS(dir), nil
+	case dir == imageCRDs && errors.Is(err, fs.ErrNotExist):
+		return fs.Sub(cluster.CRDs, "crds")
+	default:
+		return nil, fmt.Errorf("cannot read the CRD directory: %w", err)
+	}
+}

@@ -1,0 +1,31 @@
+// Crossplane is Stillplane's one binary. It has the name of the binary that it
+// replaces, and takes the same commands and flags.
+package main
+
+import (
+	"github.com/alecthomas/kong"
+
+	"github.com/stillplane/stillplane/internal/version"
+)
+
+type cli struct {
+	Debug   debugFlag        `help:"Log in more detail, and as text instead of JSON." short:"d"`
+	Version kong.VersionFlag `help:"Print the version and exit." short:"v"`
+
+	Core coreCmd `cmd:"" default:"withargs" help:"Run the core of a control plane."`
+	Dev  devCmd  `cmd:"" help:"Run a throwaway control plane on this machine."`
+}
+
+func parserOptions() []kong.Option {
+	return []kong.Option{
+		kong.Name("crossplane"),
+		kong.Description("Stillplane: a Crossplane core that does nothing once it has settled."),
+		kong.Vars{"version": version.String()},
+	}
+}
+
+func main() {
+	var root cli
+	ctx := kong.Parse(&root, parserOptions()...)
+	ctx.FatalIfErrorf(ctx.Run(root.Debug))
+}

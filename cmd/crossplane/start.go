@@ -1,0 +1,171 @@
+package main
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"strconv"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/healthz"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+
+	"github.com/stillplane/stillplane/apis"
+	"github.com/stillplane/stillplane/internal/controller"
+	"github.com/stillplane/stillplane/internal/version"
+)
+
+const defaultConcurrency = 100
+
+type startCmd struct {
+	podFlags
+
+	LeaderElection    bool   `env:"LEADER_ELECTION" help:"Reconcile only while holding the Lease." short:"l"`
+	TLSClientCertsDir string `env:"TLS_CLIENT_CERTS_DIR" help:"Directory with ca.crt, tls.crt and tls.key for calling functions." placeholder:"DIR"`
+	TLSServerCertsDir string `env:"TLS_SERVER_CERTS_DIR" help:"Directory with the webhook server's tls.crt and tls.key." placeholder:"DIR"`
+
+	BindAddress     string `help:"Host that the metrics, probe and webhook servers listen on. Default: all interfaces." placeholder:"HOST"`
+	MetricsPort     uint16 `default:"8080" env:"METRICS_PORT" help:"Port of /metrics."`
+	HealthProbePort uint16 `default:"8081" env:"HEALTH_PROBE_PORT" help:"Port of /healthz and /readyz."`
+	WebhookPort     uint16 `default:"9443" env:"WEBHOOK_PORT" help:"Port of the webhook server, which opens only if it has a webhook to serve."`
+	Profile         string `help:"Serve /debug/pprof at this address." placeholder:"HOST:PORT"`
+
+	MaxConcurrentReconciles *int          `help:"Most XRs composed at once. Default: --max-reconcile-rate, else 100." placeholder:"N"`
+	MaxReconcileRate        *int          `help:"Most XRs composed per second. Default: no limit." placeholder:"N"`
+	SyncInterval            time.Duration `default:"1h" help:"Audit each XR this long after its last pass; 0 is never." short:"s"`
+	MinPollInterval         time.Duration `default:"1s" help:"Least interval that the crossplane.io/poll-interval annotation can ask for."`
+	FunctionTTL             string        `default:"explicit" enum:"explicit,always,never" help:"When a function's TTL schedules a pass: explicit (unless it is the SDKs' 60s), always or never."`
+	MaxFunctionMessageSize  byteSize      `default:"32Mi" help:"Largest request to, or response from, a function."`
+
+	RestrictNamespacedEvents bool `help:"Record no events on cluster-scoped objects or in the default namespace."`
+	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
+
+	unbuiltFlags
+	inertFlags
+}
+
+// A byteSize is a Kubernetes quantity that fits a gRPC message's length.
+type byteSize int
+
+func (s *byteSize) UnmarshalText(text []byte) error {
+	q, err := resource.ParseQuantity(string(text))
+	if err != nil || q.CmpInt64(1) < 0 || q.CmpInt64(math.MaxInt32) > 0 {
+		return fmt.Errorf("%q is not a size from 1 byte to under 2Gi, such as 32Mi", text)
+	}
+	*s = byteSize(q.Value())
+	return nil
+}
+
+// Validate is called by kong, which reports a failure as a usage error.
+func (c *startCmd) Validate() error {
+	switch {
+	case c.MaxConcurrentReconciles != nil && *c.MaxConcurrentReconciles < 1:
+		return errors.New("--max-concurrent-reconciles must be at least 1")
+	case c.MaxReconcileRate != nil && *c.MaxReconcileRate < 1:
+		return errors.New("--max-reconcile-rate must be at least 1")
+	case c.SyncInterval < 0:
+		return errors.New("--sync-interval must not be negative")
+	case c.MinPollInterval < 0:
+		return errors.New("--min-poll-interval must not be negative")
+	}
+	return nil
+}
+
+func (c *startCmd) Run(debug debugFlag) error {
+	// First, so that a signal during set-up also ends in a clean exit.
+	ctx := ctrl.SetupSignalHandler()
+	if err := c.refuseUnbuilt(); err != nil {
+		return err
+	}
+	o := c.controllerOptions()
+	var err error
+	if o.ClientTLS, err = clientTLS(c.TLSClientCertsDir); err != nil {
+		return fmt.Errorf("cannot load the certificates for calling functions (--tls-client-certs-dir): %w", err)
+	}
+
+	log := debug.startLogging()
+	log.Info("Starting", "version", version.String())
+	for _, notice := range c.notices() {
+		log.Info(notice)
+	}
+	cfg, err := clusterConfig()
+	if err != nil {
+		return err
+	}
+	mgr, err := ctrl.NewManager(cfg, c.managerOptions())
+	if err != nil {
+		return fmt.Errorf("cannot create the controller manager: %w", err)
+	}
+	if err := errors.Join(mgr.AddHealthzCheck("ping", healthz.Ping), mgr.AddReadyzCheck("ping", healthz.Ping)); err != nil {
+		return fmt.Errorf("cannot add probes: %w", err)
+	}
+	if err := controller.Setup(mgr, o); err != nil {
+		return fmt.Errorf("cannot set up controllers: %w", err)
+	}
+	return mgr.Start(ctx)
+}
+
+func (c *startCmd) controllerOptions() controller.Options {
+	o := controller.Options{
+		Namespace:                c.Namespace,
+		ServiceAccount:           c.ServiceAccount,
+		MaxConcurrentReconciles:  defaultConcurrency,
+		SyncInterval:             c.SyncInterval,
+		MinPollInterval:          c.MinPollInterval,
+		FunctionTTL:              c.FunctionTTL,
+		MaxFunctionMessageSize:   int(c.MaxFunctionMessageSize),
+		RestrictNamespacedEvents: c.RestrictNamespacedEvents,
+	}
+	if c.MaxReconcileRate != nil {
+		o.MaxReconcileRate, o.MaxConcurrentReconciles = *c.MaxReconcileRate, *c.MaxReconcileRate
+	}
+	if c.MaxConcurrentReconciles != nil {
+		o.MaxConcurrentReconciles = *c.MaxConcurrentReconciles
+	}
+	if c.WatchCacheNamespaced {
+		o.WatchNamespace = c.Namespace
+	}
+	return o
+}
+
+func (c *startCmd) managerOptions() ctrl.Options {
+	address := func(port uint16) string { return net.JoinHostPort(c.BindAddress, strconv.Itoa(int(port))) }
+	o := ctrl.Options{
+		Scheme: apis.NewScheme(),
+		// A resync is a poll. The audit of --sync-interval has its own timers.
+		Cache: cache.Options{SyncPeriod: new(time.Duration(0))},
+		// One cached read would hold every Secret or ConfigMap in memory.
+		Client: client.Options{Cache: &client.CacheOptions{DisableFor: []client.Object{&corev1.Secret{}, &corev1.ConfigMap{}}}},
+
+		// Crossplane's Lease, so that it and we never reconcile at once.
+		LeaderElection:                c.LeaderElection,
+		LeaderElectionID:              "crossplane-leader-election-core",
+		LeaderElectionNamespace:       c.Namespace,
+		LeaderElectionReleaseOnCancel: true,
+		LeaseDuration:                 new(60 * time.Second),
+		RenewDeadline:                 new(50 * time.Second),
+
+		Metrics:                metricsserver.Options{BindAddress: address(c.MetricsPort)},
+		HealthProbeBindAddress: address(c.HealthProbePort),
+		PprofBindAddress:       c.Profile,
+		// The manager starts this server only once a controller asks for it.
+		WebhookServer: webhook.NewServer(webhook.Options{
+			Host:    c.BindAddress,
+			Port:    int(c.WebhookPort),
+			CertDir: c.TLSServerCertsDir,
+			TLSOpts: []func(*tls.Config){func(t *tls.Config) { t.MinVersion = tls.VersionTLS13 }},
+		}),
+	}
+	if c.WatchCacheNamespaced {
+		o.Cache.DefaultNamespaces = map[string]cache.Config{c.Namespace: {}}
+	}
+	return o
+}

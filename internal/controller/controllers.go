@@ -1,0 +1,41 @@
+// Package controller wires core's controllers into a manager.
+package controller
+
+import (
+	"crypto/tls"
+	"time"
+
+	ctrl "sigs.k8s.io/controller-runtime"
+
+	"github.com/stillplane/stillplane/internal/controller/revision"
+)
+
+// Options are the settings of "core start" that reach the controllers.
+type Options struct {
+	// Namespace and ServiceAccount are those that core runs under.
+	Namespace, ServiceAccount string
+	// ClientTLS secures calls to functions. It follows renewed certificates.
+	ClientTLS *tls.Config
+	// MaxConcurrentReconciles is the ceiling on XR passes under way.
+	MaxConcurrentReconciles int
+	// MaxReconcileRate is the ceiling on XR passes per second; 0 is no limit.
+	MaxReconcileRate int
+	// SyncInterval is the time between audits of an XR; 0 is off.
+	SyncInterval time.Duration
+	// MinPollInterval is the least poll interval that an XR can ask for.
+	MinPollInterval time.Duration
+	// FunctionTTL is "explicit", "always" or "never".
+	FunctionTTL string
+	// MaxFunctionMessageSize bounds a function's request and response, in bytes.
+	MaxFunctionMessageSize int
+	// RestrictNamespacedEvents rules out events on cluster-scoped objects and
+	// in the default namespace.
+	RestrictNamespacedEvents bool
+	// WatchNamespace, if set, is the only namespace that may be watched.
+	WatchNamespace string
+}
+
+// Setup adds core's controllers to mgr.
+func Setup(mgr ctrl.Manager, o Options) error {
+	return revision.Setup(mgr, revision.Options{NoEvents: o.RestrictNamespacedEvents})
+}

@@ -1,0 +1,69 @@
+package revision
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+)
+
+// A plan is the writes after which a Composition's latest revision holds its
+// present content.
+type plan struct {
+	composition *v1.Composition
+	// update holds revisions that were adopted or renumbered.
+	update    []*v1.CompositionRevision
+	create    *v1.CompositionRevision
+	storeMode bool
+}
+
+func (p plan) empty() bool {
+	return len(p.update) == 0 && p.create == nil && !p.storeMode
+}
+
+// newPlan decides for a Composition and the revisions that carry its name. It
+// reorders and edits revs.
+func newPlan(comp *v1.Composition, revs []v1.CompositionRevision) (plan, error) {
+	slices.SortFunc(revs, func(a, b v1.CompositionRevision) int {
+		return cmp.Or(cmp.Compare(b.Spec.Revision, a.Spec.Revision), cmp.Compare(a.Name, b.Name))
+	})
+	p := plan{composition: comp, storeMode: comp.Spec.Mode == ""}
+	matches := comp.Matcher()
+	current := slices.IndexFunc(revs, func(r v1.CompositionRevision) bool { return matches(&r) })
+
+	var latest int64
+	if len(revs) > 0 {
+		latest = max(0, revs[0].Spec.Revision)
+	}
+	if current < 0 {
+		p.create = comp.NewRevision(latest + 1)
+	}
+	// A tie, which a restore can leave, would make "latest" ambiguous.
+	leads := current == 0 && latest > 0 && (len(revs) == 1 || revs[1].Spec.Revision < latest)
+
+	for i := range revs {
+		rev := &revs[i]
+		owner := metav1.GetControllerOf(rev)
+		if owner != nil && owner.UID != comp.UID {
+			return plan{}, fmt.Errorf("CompositionRevision %q is controlled by another owner, %s %q with UID %s: remove its owner reference to have it adopted",
+				rev.Name, owner.Kind, owner.Name, owner.UID)
+		}
+		if owner == nil {
+			rev.OwnerReferences = append(
+				slices.DeleteFunc(rev.OwnerReferences, func(r metav1.OwnerReference) bool { return r.UID == comp.UID }),
+				*metav1.NewControllerRef(comp, xpv1.CompositionGroupVersionKind))
+		}
+		renumber := i == current && !leads
+		if renumber {
+			rev.Spec.Revision = latest + 1
+		}
+		if owner == nil || renumber {
+			p.update = append(p.update, rev)
+		}
+	}
+	return p, nil
+}

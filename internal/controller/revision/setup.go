@@ -1,0 +1,81 @@
+// Package revision keeps a CompositionRevision for every state of a
+// Composition, and reports on each whether XRs can be composed from it.
+package revision
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+)
+
+// Options configure Setup.
+type Options struct {
+	// NoEvents discards events, which here are all about cluster-scoped objects.
+	NoEvents bool
+}
+
+// Setup adds the two controllers to mgr. They are separate because an XR can be
+// pinned to a revision whose Composition is gone.
+func Setup(mgr ctrl.Manager, o Options) error {
+	recorder := func(name string) record.EventRecorder {
+		if o.NoEvents {
+			return &record.FakeRecorder{} // Without a channel, it discards.
+		}
+		return mgr.GetEventRecorderFor(name) //nolint:staticcheck // The chart grants no access to events.k8s.io.
+	}
+
+	const historyName = "revisions/composition.apiextensions.crossplane.io"
+	err := ctrl.NewControllerManagedBy(mgr).Named(historyName).WithOptions(controllerOptions()).
+		For(&v1.Composition{}).
+		Watches(&v1.CompositionRevision{}, handler.EnqueueRequestsFromMapFunc(compositionOf)).
+		Complete(&history{client: mgr.GetClient(), live: mgr.GetAPIReader(), events: recorder(historyName)})
+	if err != nil {
+		return fmt.Errorf("cannot set up the Composition controller: %w", err)
+	}
+
+	const validatorName = "revision/compositionrevision.apiextensions.crossplane.io"
+	v := &validator{client: mgr.GetClient(), events: recorder(validatorName)}
+	err = ctrl.NewControllerManagedBy(mgr).Named(validatorName).WithOptions(controllerOptions()).
+		For(&v1.CompositionRevision{}).
+		Watches(&pkgv1.FunctionRevision{}, handler.EnqueueRequestsFromMapFunc(v.usersOf)).
+		Complete(reconcile.AsReconciler(mgr.GetClient(), v))
+	if err != nil {
+		return fmt.Errorf("cannot set up the CompositionRevision controller: %w", err)
+	}
+	return nil
+}
+
+func controllerOptions() controller.Options {
+	return controller.Options{
+		MaxConcurrentReconciles: 8,
+		ReconciliationTimeout:   2 * time.Minute,
+		RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](time.Second, time.Minute),
+	}
+}
+
+func compositionOf(_ context.Context, rev client.Object) []reconcile.Request {
+	name := rev.GetLabels()[xpv1.LabelCompositionName]
+	if name == "" {
+		return nil
+	}
+	return []reconcile.Request{{NamespacedName: client.ObjectKey{Name: name}}}
+}
+
+// overtaken reports whether a write lost to another change of the same object.
+// That change's watch event is the retry.
+func overtaken(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsNotFound(err)
+}
