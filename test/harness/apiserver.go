@@ -1,0 +1,38 @@
+package harness
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+)
+
+// RestartAPIServer stops the API server, compacts etcd's history up to the
+// present, and starts the server again. No earlier watch can then be resumed.
+func (e *Env) RestartAPIServer() {
+	e.T.Helper()
+	e.mustBeAlone()
+	ctx, plane := e.T.Context(), e.suite.plane
+	e.Must(plane.StopAPIServer())
+	err := errors.Join(e.suite.audit.closeWatches(), e.compact())
+	e.Must(plane.StartAPIServer(ctx))
+	e.Must(err)
+}
+
+func (e *Env) compact() error {
+	ctx, etcd := e.T.Context(), e.suite.plane.EtcdURL()
+	data, err := httpDo(ctx, http.MethodPost, etcd+"/v3/maintenance/status", "{}")
+	if err != nil {
+		return err
+	}
+	var status struct {
+		Header struct {
+			Revision string `json:"revision"`
+		} `json:"header"`
+	}
+	if err := json.Unmarshal(data, &status); err != nil {
+		return err
+	}
+	_, err = httpDo(ctx, http.MethodPost, etcd+"/v3/kv/compaction", fmt.Sprintf(`{"revision": %q}`, status.Header.Revision))
+	return err
+}

@@ -1,0 +1,156 @@
+package harness
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/stillplane/stillplane/internal/devplane"
+)
+
+// A Core is one `crossplane core start` process.
+type Core struct {
+	suite *Suite
+	log   string
+
+	flags                    []string
+	process                  *devplane.Process
+	metrics, probes, profile string
+}
+
+func (c *Core) start(ctx context.Context, flags ...string) error {
+	ports, err := devplane.FreePorts(3)
+	if err != nil {
+		return err
+	}
+	c.metrics, c.probes, c.profile = loopback(ports[0]), loopback(ports[1]), loopback(ports[2])
+	args := []string{"core", "start", "--metrics-port=" + ports[0], "--health-probe-port=" + ports[1], "--profile=" + c.profile}
+
+	// Upstream's binary, which the benchmarks also take, lacks this flag.
+	help, err := c.suite.command(ctx, "core", "start", "--help").Output()
+	if err != nil {
+		return fmt.Errorf("core start --help: %w", err)
+	}
+	if bytes.Contains(help, []byte("--bind-address")) {
+		args = append(args, "--bind-address="+devplane.Loopback)
+	}
+
+	c.flags = flags
+	if c.process, err = devplane.StartProcess("core", c.suite.command(context.WithoutCancel(ctx), append(args, flags...)...), c.log); err != nil {
+		return err
+	}
+	return c.process.WaitReady(ctx, devplane.Responds(http.DefaultClient, "http://"+c.probes+"/readyz", ""))
+}
+
+func (c *Core) running() bool {
+	if c.process == nil {
+		return false
+	}
+	select {
+	case <-c.process.Done():
+		return false
+	default:
+		return true
+	}
+}
+
+// Kill ends the process with no chance to clean up.
+func (c *Core) Kill() error { return c.process.Stop(0) }
+
+// Stop asks the process to shut down, and fails unless it exits with status 0.
+func (c *Core) Stop() error {
+	if err := c.process.Stop(Patience); err != nil {
+		return err
+	}
+	return c.process.Wait(context.Background())
+}
+
+// Log returns everything that the process and its predecessors have logged.
+func (c *Core) Log() string {
+	data, err := os.ReadFile(c.log)
+	if err != nil {
+		return err.Error()
+	}
+	return string(data)
+}
+
+// tail returns the last log lines that contain match.
+func (c *Core) tail(match string) string {
+	lines := slices.DeleteFunc(strings.Split(c.Log(), "\n"), func(l string) bool { return !strings.Contains(l, match) })
+	for i, l := range lines {
+		lines[i] = l[:min(len(l), 600)]
+	}
+	return strings.Join(last(lines, 20), "\n")
+}
+
+// Core returns the suite's core.
+func (e *Env) Core() *Core { return e.suite.core }
+
+// RestartCore kills core if it runs, and starts it with extra flags. The flags
+// last until the test ends.
+func (e *Env) RestartCore(flags ...string) {
+	e.T.Helper()
+	e.mustBeAlone()
+	e.Must(e.suite.core.Kill())
+	e.Must(e.suite.core.start(e.T.Context(), flags...))
+}
+
+// SecondCore starts another core beside the suite's, until the test ends.
+func (e *Env) SecondCore(flags ...string) *Core {
+	e.T.Helper()
+	e.mustBeAlone()
+	c := &Core{suite: e.suite, log: filepath.Join(e.suite.dir, e.ID+".log")}
+	e.T.Cleanup(func() { e.Must(c.Kill()) })
+	e.Must(c.start(e.T.Context(), flags...))
+	return c
+}
+
+// Run runs the binary to its end, as core's user, and returns its output and
+// exit status.
+func (e *Env) Run(args ...string) (string, int) {
+	e.T.Helper()
+	ctx, cancel := context.WithTimeout(e.T.Context(), Patience)
+	defer cancel()
+	cmd := e.suite.command(ctx, args...)
+	out, err := cmd.CombinedOutput()
+	if exit := (*exec.ExitError)(nil); !errors.As(err, &exit) {
+		e.Must(err)
+	}
+	return string(out), cmd.ProcessState.ExitCode()
+}
+
+func loopback(port string) string { return net.JoinHostPort(devplane.Loopback, port) }
+
+func httpGet(ctx context.Context, address, path string) ([]byte, error) {
+	return httpDo(ctx, http.MethodGet, "http://"+address+path, "")
+}
+
+func httpDo(ctx context.Context, method, url, body string) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	rsp, err := http.DefaultClient.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	data, err := io.ReadAll(rsp.Body)
+	if err := errors.Join(err, rsp.Body.Close()); err != nil {
+		return nil, err
+	}
+	if rsp.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("%s %s: %s: %s", method, url, rsp.Status, data)
+	}
+	return data, nil
+}
+
+func last[T any](s []T, n int) []T { return s[max(0, len(s)-n):] }

@@ -1,0 +1,118 @@
+package harness
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/stillplane/stillplane/internal/devplane"
+)
+
+const (
+	caSecret     = "crossplane-root-ca"
+	clientSecret = "crossplane-tls-client"
+)
+
+// chartRules are no more than the Crossplane chart grants core, so that a test
+// fails if core comes to need more.
+func chartRules() []rbacv1.PolicyRule {
+	all := []string{"*"}
+	crud := []string{"get", "list", "watch", "create", "update", "patch", "delete"}
+	return []rbacv1.PolicyRule{
+		{APIGroups: []string{"apiextensions.crossplane.io", "pkg.crossplane.io", "ops.crossplane.io", "protection.crossplane.io"}, Resources: all, Verbs: all},
+		{APIGroups: []string{"apiextensions.k8s.io"}, Resources: []string{"customresourcedefinitions", "customresourcedefinitions/status"}, Verbs: all},
+		{APIGroups: []string{""}, Resources: []string{"serviceaccounts", "services"}, Verbs: all},
+		{APIGroups: []string{"", "coordination.k8s.io"}, Resources: []string{"secrets", "configmaps", "leases"}, Verbs: crud},
+		{APIGroups: []string{""}, Resources: []string{"events"}, Verbs: []string{"create", "update", "patch", "delete"}},
+		{APIGroups: []string{"apps"}, Resources: []string{"deployments"}, Verbs: crud},
+		{APIGroups: []string{"admissionregistration.k8s.io"}, Resources: []string{"validatingwebhookconfigurations", "mutatingwebhookconfigurations"}, Verbs: crud},
+	}
+}
+
+// install does what the chart and the kubelet would: it gives core an identity,
+// runs core init, and mounts the client certificate.
+func (s *Suite) install(ctx context.Context) error {
+	ns := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: SystemNamespace}}
+	if _, err := s.typed.CoreV1().Namespaces().Create(ctx, ns, metav1.CreateOptions{}); err != nil {
+		return err
+	}
+	if err := s.grant(ctx, "crossplane", chartRules()...); err != nil {
+		return err
+	}
+	cfg, err := s.plane.User(coreUser, "system:serviceaccounts")
+	if err != nil {
+		return err
+	}
+	if !s.Direct {
+		if s.proxy, err = newProxy(cfg); err != nil {
+			return err
+		}
+		cfg = s.proxy.config()
+	}
+	if err := devplane.WriteKubeconfig(cfg, filepath.Join(s.dir, "core.kubeconfig")); err != nil {
+		return err
+	}
+	if out, err := s.command(ctx, "core", "init").CombinedOutput(); err != nil {
+		return fmt.Errorf("core init: %w\n%s", err, out)
+	}
+
+	secrets := s.typed.CoreV1().Secrets(SystemNamespace)
+	ca, err := secrets.Get(ctx, caSecret, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	authority, err := devplane.LoadAuthority(devplane.KeyPair{Cert: ca.Data["tls.crt"], Key: ca.Data["tls.key"]})
+	if err != nil {
+		return err
+	}
+	server, err := authority.IssueServer(devplane.Loopback, FunctionHost)
+	if err != nil {
+		return err
+	}
+	s.functionTLS = map[string][]byte{"ca.crt": authority.CertPEM(), "tls.crt": server.Cert, "tls.key": server.Key}
+
+	client, err := secrets.Get(ctx, clientSecret, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	return devplane.WriteFiles(filepath.Join(s.dir, "tls"), client.Data)
+}
+
+func (s *Suite) grant(ctx context.Context, name string, rules ...rbacv1.PolicyRule) error {
+	meta := metav1.ObjectMeta{Name: name}
+	if _, err := s.typed.RbacV1().ClusterRoles().Create(ctx, &rbacv1.ClusterRole{ObjectMeta: meta, Rules: rules}, metav1.CreateOptions{}); err != nil {
+		return err
+	}
+	_, err := s.typed.RbacV1().ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
+		ObjectMeta: meta,
+		RoleRef:    rbacv1.RoleRef{Kind: "ClusterRole", Name: name},
+		Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: coreUser}},
+	}, metav1.CreateOptions{})
+	return err
+}
+
+// command inherits almost nothing: the caller's own cluster, HTTP proxy and
+// settings must not reach the binary.
+func (s *Suite) command(ctx context.Context, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, s.binary, args...)
+	cmd.Env = []string{
+		"HOME=" + s.dir,
+		"KUBECONFIG=" + filepath.Join(s.dir, "core.kubeconfig"),
+		"POD_NAMESPACE=" + SystemNamespace,
+		"ENABLE_WEBHOOKS=false",
+		"TLS_CA_SECRET_NAME=" + caSecret,
+		"TLS_CLIENT_SECRET_NAME=" + clientSecret,
+		"TLS_CLIENT_CERTS_DIR=" + filepath.Join(s.dir, "tls"),
+		"XPKG_CACHE_DIR=" + filepath.Join(s.dir, "xpkg"),
+	}
+	if path := os.Getenv("CRDS_PATH"); path != "" {
+		cmd.Env = append(cmd.Env, "CRDS_PATH="+path)
+	}
+	return cmd
+}

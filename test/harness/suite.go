@@ -1,0 +1,152 @@
+// Package harness drives the built crossplane binary against a real API
+// server, and observes it only from outside: through the API, the API server's
+// audit log, its metrics, and the calls it makes to functions.
+package harness
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/stillplane/stillplane/internal/devplane"
+)
+
+const (
+	// SystemNamespace is the namespace that core runs in.
+	SystemNamespace = "crossplane-system"
+
+	coreUser = "system:serviceaccount:" + SystemNamespace + ":crossplane"
+)
+
+// A Suite is the control plane and the core that one test package shares. Both
+// start with the first test that needs them.
+type Suite struct {
+	// Direct connects core straight to the API server. Without the proxy no
+	// fault can be injected, and no hop is added to a timing.
+	Direct bool
+
+	once sync.Once
+	err  error
+	envs atomic.Int64
+
+	dir         string
+	plane       *devplane.Plane
+	client      dynamic.Interface
+	typed       kubernetes.Interface
+	audit       *auditLog
+	proxy       *Proxy
+	functionTLS map[string][]byte
+	binary      string
+	core        *Core
+}
+
+// Run runs a package's tests and stops whatever they started. Call it from
+// TestMain.
+func (s *Suite) Run(m *testing.M) int {
+	// These tests mostly wait, so the default of one per CPU is too few. A
+	// -parallel on the command line is parsed later, and wins.
+	if err := flag.Set("test.parallel", "12"); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
+	}
+	code := m.Run()
+	if err := s.stop(); err != nil {
+		fmt.Fprintln(os.Stderr, "cannot stop the control plane:", err)
+		return 1
+	}
+	return code
+}
+
+func (s *Suite) start(ctx context.Context) (err error) {
+	if s.dir, err = os.MkdirTemp("", "stillplane-test-"); err != nil {
+		return err
+	}
+	if s.binary, err = findBinary(ctx, s.dir); err != nil {
+		return err
+	}
+	s.plane, err = devplane.Start(ctx, devplane.Options{Dir: filepath.Join(s.dir, "plane"), AuditLog: true, Progress: os.Stderr})
+	if err != nil {
+		return fmt.Errorf("cannot start the control plane: %w", err)
+	}
+	s.audit = &auditLog{path: s.plane.AuditLogPath(), open: map[string]Request{}}
+
+	admin := rest.CopyConfig(s.plane.Config())
+	admin.QPS = -1
+	admin.UserAgent = "tester"
+	admin.WarningHandler = rest.NoWarnings{}
+	if s.client, err = dynamic.NewForConfig(admin); err != nil {
+		return err
+	}
+	if s.typed, err = kubernetes.NewForConfig(admin); err != nil {
+		return err
+	}
+	if err := s.install(ctx); err != nil {
+		return fmt.Errorf("cannot install core: %w", err)
+	}
+	s.core = &Core{suite: s, log: filepath.Join(s.dir, "core.log")}
+	return s.core.start(ctx)
+}
+
+func (s *Suite) stop() error {
+	var errs []error
+	if s.core != nil {
+		errs = append(errs, s.core.Kill())
+	}
+	if s.proxy != nil {
+		s.proxy.close()
+	}
+	if s.plane != nil {
+		errs = append(errs, s.plane.Stop())
+	}
+	switch {
+	case s.dir == "":
+	case os.Getenv("STILLPLANE_KEEP") != "":
+		fmt.Fprintln(os.Stderr, "logs are kept in", s.dir)
+	default:
+		errs = append(errs, os.RemoveAll(s.dir))
+	}
+	return errors.Join(errs...)
+}
+
+// findBinary returns STILLPLANE_BINARY, or builds the checkout into dir.
+func findBinary(ctx context.Context, dir string) (string, error) {
+	if path := os.Getenv("STILLPLANE_BINARY"); path != "" {
+		if _, err := os.Stat(path); err != nil {
+			return "", fmt.Errorf("STILLPLANE_BINARY: %w", err)
+		}
+		return filepath.Abs(path)
+	}
+	mod, err := exec.CommandContext(ctx, "go", "env", "GOMOD").Output()
+	if err != nil {
+		return "", fmt.Errorf("cannot find the module: %w", err)
+	}
+	root := filepath.Dir(strings.TrimSpace(string(mod)))
+
+	// The tests import none of the product. Listing its sources is what stops
+	// go test from serving a cached result after they change.
+	for _, sub := range []string{"apis", "cluster", "cmd", "internal"} {
+		if err := filepath.WalkDir(filepath.Join(root, sub), func(_ string, _ fs.DirEntry, err error) error { return err }); err != nil {
+			return "", err
+		}
+	}
+	path := filepath.Join(dir, "crossplane")
+	build := exec.CommandContext(ctx, "go", "build", "-o", path, "./cmd/crossplane")
+	build.Dir = root
+	if out, err := build.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("cannot build the binary: %w\n%s", err, out)
+	}
+	return path, nil
+}
