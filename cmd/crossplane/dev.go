@@ -30,12 +30,15 @@ func (v *namedValue) UnmarshalText(text []byte) error {
 	return nil
 }
 
-func (c *devCmd) Run() error {
+func (c *devCmd) Run(debug debugFlag) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("cannot find this executable: %w", err)
 	}
 	o := devenv.Options{Executable: self, CoreArgs: c.CoreArgs, Manifests: c.Apply, Wait: c.Wait, Out: os.Stdout}
+	if debug {
+		o.CoreArgs = append(o.CoreArgs, "--debug")
+	}
 	for _, f := range c.Function {
 		o.Functions = append(o.Functions, devenv.Function{Name: f.name, Address: f.value})
 	}

@@ -70,7 +70,7 @@ func (c cache) kubernetes(ctx context.Context) (string, error) {
 		report(c.progress, "Cannot fetch Kubernetes: %v", err)
 	}
 	return c.install(ctx, fromSource, func(dir string) error {
-		report(c.progress, "Building Kubernetes %s in %s. This happens once and takes about seven minutes on two cores.", kubernetesVersion, dir)
+		report(c.progress, "Building Kubernetes %s in %s. This happens once and takes about ten minutes on two cores.", kubernetesVersion, dir)
 		return c.build(ctx, dir, "-o", filepath.Join(dir, "bin")+"/", "-ldflags=-s -w "+versionStamp(),
 			"k8s.io/kubernetes/cmd/kube-apiserver", "k8s.io/kubernetes/cmd/kube-controller-manager", "k8s.io/kubernetes/cmd/kubectl")
 	})
