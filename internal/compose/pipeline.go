@@ -1,0 +1,160 @@
+package compose
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"google.golang.org/protobuf/types/known/structpb"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/xfn"
+)
+
+// An Input is everything known before the first step runs. It is not modified.
+type Input struct {
+	XR       *unstructured.Unstructured
+	Revision *v1.CompositionRevisionSpec
+
+	// Observed composed resources, by composition resource name.
+	Observed map[string]*unstructured.Unstructured
+
+	// Context, if set, is the context that the first step sees.
+	Context *structpb.Struct
+
+	// Hints are each step's requirements in the XR's previous plan.
+	Hints map[string]*fnv1.Requirements
+}
+
+// A Composer makes plans.
+type Composer struct {
+	Run xfn.Runner
+
+	// Source also supplies the Secrets for credentials and connection details.
+	Source xfn.Source
+}
+
+// Compose returns a plan, even with an error.
+func (c Composer) Compose(ctx context.Context, in Input) (*Plan, error) {
+	p := &Plan{Context: in.Context}
+	if mode := in.Revision.EffectiveMode(); mode != v1.ModePipeline {
+		return p, fmt.Errorf("mode %s is not supported yet; use mode %s with function-patch-and-transform", mode, v1.ModePipeline)
+	}
+	observed, err := c.observe(ctx, in)
+	if err != nil {
+		return p, err
+	}
+
+	desired := &fnv1.State{}
+	for _, step := range in.Revision.Pipeline {
+		req := &fnv1.RunFunctionRequest{Observed: observed, Desired: desired, Context: cmp.Or(p.Context, &structpb.Struct{})}
+		rsp, err := c.runStep(ctx, step, req, in.Hints[step.Step])
+		if err != nil {
+			return p, fmt.Errorf("cannot run Composition pipeline step %q: %w", step.Step, err)
+		}
+		if err := p.absorb(step.Step, rsp); err != nil {
+			return p, err
+		}
+		desired = cmp.Or(rsp.GetDesired(), &fnv1.State{})
+	}
+
+	if p.Resources, err = render(in, desired.GetResources()); err != nil {
+		return p, err
+	}
+	xr := desired.GetComposite()
+	p.Composite, p.CompositeReady, p.ConnectionDetails = fromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
+	return p, nil
+}
+
+// FunctionOf returns the name of the Function that a step calls.
+func FunctionOf(step xpv1.PipelineStep) string {
+	if step.FunctionRef == nil {
+		return ""
+	}
+	return step.FunctionRef.Name
+}
+
+func (c Composer) runStep(ctx context.Context, step xpv1.PipelineStep, req *fnv1.RunFunctionRequest, hint *fnv1.Requirements) (*fnv1.RunFunctionResponse, error) {
+	function := FunctionOf(step)
+	if function == "" {
+		return nil, errors.New("it has no functionRef.name; naming a package in function is not supported yet")
+	}
+	if step.Input != nil && len(step.Input.Raw) > 0 {
+		req.Input = &structpb.Struct{}
+		if err := req.Input.UnmarshalJSON(step.Input.Raw); err != nil {
+			return nil, fmt.Errorf("its input is not an object: %w", err)
+		}
+	}
+	var err error
+	if req.Credentials, err = c.credentials(ctx, step.Credentials); err != nil {
+		return nil, err
+	}
+	return xfn.Step{Function: function, Request: req, Declared: declared(step.Requirements), Hint: hint}.Run(ctx, c.Run, c.Source)
+}
+
+func declared(r *xpv1.FunctionRequirements) *fnv1.Requirements {
+	if r == nil {
+		return nil
+	}
+	out := &fnv1.Requirements{Resources: map[string]*fnv1.ResourceSelector{}, Schemas: map[string]*fnv1.SchemaSelector{}}
+	for _, res := range r.RequiredResources {
+		sel := &fnv1.ResourceSelector{ApiVersion: res.APIVersion, Kind: res.Kind, Namespace: res.Namespace}
+		if res.Name != nil {
+			sel.Match = &fnv1.ResourceSelector_MatchName{MatchName: *res.Name}
+		} else if len(res.MatchLabels) > 0 {
+			sel.Match = &fnv1.ResourceSelector_MatchLabels{MatchLabels: &fnv1.MatchLabels{Labels: res.MatchLabels}}
+		}
+		out.Resources[res.RequirementName] = sel
+	}
+	for _, s := range r.RequiredSchemas {
+		out.Schemas[s.RequirementName] = &fnv1.SchemaSelector{ApiVersion: s.APIVersion, Kind: s.Kind}
+	}
+	return out
+}
+
+// absorb takes in a step's response, and returns its fatal result if any.
+func (p *Plan) absorb(step string, rsp *fnv1.RunFunctionResponse) error {
+	p.Context = rsp.GetContext()
+	p.Steps = append(p.Steps, Step{
+		Name: step, TTL: rsp.GetMeta().GetTtl().AsDuration(), Requirements: rsp.GetRequirements(), desired: rsp.GetDesired(),
+	})
+	for _, c := range rsp.GetConditions() {
+		if t := corev2.ConditionType(c.GetType()); !xpv1.IsSystemConditionType(t) {
+			p.Conditions = append(p.Conditions, Condition{
+				Condition: corev2.Condition{
+					Type: t, Status: statusOf(c.GetStatus()), Reason: corev2.ConditionReason(c.GetReason()),
+					Message: c.GetMessage(), LastTransitionTime: metav1.Now(),
+				},
+				ForClaim: c.GetTarget() == fnv1.Target_TARGET_COMPOSITE_AND_CLAIM,
+			})
+		}
+	}
+	for _, r := range rsp.GetResults() {
+		if r.GetSeverity() == fnv1.Severity_SEVERITY_FATAL {
+			return &FatalError{Step: step, Message: r.GetMessage()}
+		}
+		p.Results = append(p.Results, Result{
+			Step: step, Severity: r.GetSeverity(), Reason: cmp.Or(r.GetReason(), ReasonCompose), Message: r.GetMessage(),
+			ForClaim: r.GetTarget() == fnv1.Target_TARGET_COMPOSITE_AND_CLAIM && r.GetSeverity() != fnv1.Severity_SEVERITY_UNSPECIFIED,
+		})
+	}
+	return nil
+}
+
+func statusOf(s fnv1.Status) corev1.ConditionStatus {
+	switch s {
+	case fnv1.Status_STATUS_CONDITION_TRUE:
+		return corev1.ConditionTrue
+	case fnv1.Status_STATUS_CONDITION_FALSE:
+		return corev1.ConditionFalse
+	default:
+		return corev1.ConditionUnknown
+	}
+}

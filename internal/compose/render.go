@@ -1,0 +1,175 @@
+package compose
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"google.golang.org/protobuf/types/known/structpb"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+const (
+	maxNameLength = 63
+	suffixLength  = 12
+)
+
+// render completes the desired resources with their names and their ties to the XR.
+func render(in Input, desired map[string]*fnv1.Resource) ([]Resource, error) {
+	resources := make([]Resource, 0, len(desired))
+	claimed := make(map[Identity]string, len(desired))
+	for _, name := range slices.Sorted(maps.Keys(desired)) {
+		d := desired[name]
+		r := Resource{Name: name, Ready: d.GetReady(), Object: &unstructured.Unstructured{Object: fromStruct(d.GetResource())}}
+		if err := r.complete(in.XR, in.Observed[name]); err != nil {
+			return nil, fmt.Errorf("cannot render composed resource %q: %w", name, err)
+		}
+		// Each would undo the other's write on every pass.
+		id := RefTo(r.Object).Identity()
+		if other, taken := claimed[id]; taken {
+			return nil, fmt.Errorf("composed resources %q and %q are both the %s named %q; give them different names", other, name, id.Kind, id.Name)
+		}
+		claimed[id] = name
+		resources = append(resources, r)
+	}
+	return resources, nil
+}
+
+func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {
+	o := r.Object
+	if r.Name == "" {
+		return errors.New("its composition resource name is empty")
+	}
+	if o.GetKind() == "" || o.GroupVersionKind().Version == "" {
+		return errors.New("it needs a valid apiVersion and a kind")
+	}
+	labels, err := metadataMap(o, "labels")
+	if err != nil {
+		return err
+	}
+	annotations, err := metadataMap(o, "annotations")
+	if err != nil {
+		return err
+	}
+
+	from := xr.GetLabels()
+	root := cmp.Or(from[xcrd.LabelKeyNamePrefixForComposed], xr.GetName())
+	labels[xcrd.LabelKeyNamePrefixForComposed] = root
+	if name, ns := from[xcrd.LabelKeyClaimName], from[xcrd.LabelKeyClaimNamespace]; name != "" && ns != "" {
+		labels[xcrd.LabelKeyClaimName], labels[xcrd.LabelKeyClaimNamespace] = name, ns
+	}
+	annotations[xcrd.AnnotationKeyCompositionResourceName] = r.Name
+
+	if ns := o.GetNamespace(); xr.GetNamespace() != "" && ns != xr.GetNamespace() {
+		r.Displaced = ns
+	}
+	if err := r.name(xr, observed, root); err != nil {
+		return err
+	}
+	if ns := xr.GetNamespace(); ns != "" {
+		o.SetNamespace(ns)
+	}
+	if err := meta.AddControllerReference(o, meta.AsController(meta.TypedReferenceTo(xr, xr.GroupVersionKind()))); err != nil {
+		return fmt.Errorf("cannot make the XR its controller: %w", err)
+	}
+	return nil
+}
+
+// metadataMap returns the object's own labels or annotations map. The typed
+// accessors would drop all of it over one value that is not a string.
+func metadataMap(o *unstructured.Unstructured, field string) (map[string]any, error) {
+	parent := o.Object
+	for _, key := range []string{"metadata", field} {
+		if parent[key] == nil {
+			parent[key] = map[string]any{}
+		}
+		child, ok := parent[key].(map[string]any)
+		if !ok {
+			return nil, fmt.Errorf("its %s must be an object", key)
+		}
+		parent = child
+	}
+	for _, key := range slices.Sorted(maps.Keys(parent)) {
+		if _, ok := parent[key].(string); !ok && parent[key] != nil {
+			return nil, fmt.Errorf("the value of %q in its %s is not a string; put it in quotes", key, field)
+		}
+	}
+	return parent, nil
+}
+
+func (r *Resource) name(xr, observed *unstructured.Unstructured, root string) error {
+	o := r.Object
+	if observed != nil {
+		o.SetName(observed.GetName())
+		o.SetNamespace(observed.GetNamespace())
+		o.SetGenerateName(observed.GetGenerateName())
+		return nil
+	}
+	if given, _, _ := unstructured.NestedFieldNoCopy(o.Object, "metadata", "name"); given != nil && given != o.GetName() {
+		return errors.New("its metadata.name is not a string; put it in quotes")
+	}
+	if o.GetName() == "" {
+		o.SetGenerateName(cmp.Or(o.GetGenerateName(), root+"-"))
+		o.SetName(generateName(o.GetGenerateName(), string(xr.GetUID())+r.Name))
+		r.Generated = true
+	}
+	name := o.GetName()
+	if o.GroupVersionKind().Group == "rbac.authorization.k8s.io" {
+		name = strings.ReplaceAll(name, ":", "")
+	}
+	if len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return fmt.Errorf("its name %q is invalid: use an RFC 1123 subdomain (lower-case letters, digits, '-' and '.', at most 253 characters)", o.GetName())
+	}
+	return nil
+}
+
+// generateName is the same every time, so a pass that dies before it records
+// the name cannot cause a duplicate.
+func generateName(prefix, seed string) string {
+	if !strings.HasSuffix(prefix, "-") {
+		prefix += "-"
+	}
+	if room := maxNameLength - suffixLength; len(prefix) > room {
+		prefix = prefix[:room-1] + "-"
+	}
+	sum := sha256.Sum256([]byte(seed))
+	return prefix + hex.EncodeToString(sum[:])[:suffixLength]
+}
+
+// fromStruct is like AsMap, but gives whole numbers as int64, as decoding the
+// API server's JSON does.
+func fromStruct(s *structpb.Struct) map[string]any {
+	m := make(map[string]any, len(s.GetFields()))
+	for k, v := range s.GetFields() {
+		m[k] = fromValue(v)
+	}
+	return m
+}
+
+func fromValue(v *structpb.Value) any {
+	switch k := v.GetKind().(type) {
+	case *structpb.Value_StructValue:
+		return fromStruct(k.StructValue)
+	case *structpb.Value_ListValue:
+		list := make([]any, len(k.ListValue.GetValues()))
+		for i, item := range k.ListValue.GetValues() {
+			list[i] = fromValue(item)
+		}
+		return list
+	case *structpb.Value_NumberValue:
+		if f := k.NumberValue; f == math.Trunc(f) && math.Abs(f) < math.MaxInt64 {
+			return int64(f)
+		}
+	}
+	return v.AsInterface()
+}

@@ -1,0 +1,167 @@
+// Package watch shares informers between their users and routes each change
+// to the subscribers that read the changed object.
+package watch
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/go-logr/logr"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
+)
+
+// A Key identifies one shared informer.
+type Key struct {
+	GVK schema.GroupVersionKind
+
+	// Label, if set, limits the informer to objects that carry this label.
+	Label string
+
+	// Lazy informers watch metadata alone. They fetch an object's body when
+	// somebody asks for it, and keep it until the object changes.
+	Lazy bool
+}
+
+// A Hub owns the informers. Each runs from its first user to its last.
+type Hub struct {
+	dynamic   dynamic.Interface
+	metadata  metadata.Interface
+	discovery *discovery.DiscoveryClient
+	namespace string
+	log       logr.Logger
+
+	mu        sync.Mutex
+	informers map[Key]*Informer
+	topics    map[string]subscribers
+}
+
+// NewHub returns a Hub with no informers. A namespace, if given, is the only
+// one in which namespaced kinds are watched.
+func NewHub(cfg *rest.Config, namespace string, log logr.Logger) (*Hub, error) {
+	h := &Hub{namespace: namespace, log: log, informers: map[Key]*Informer{}, topics: map[string]subscribers{}}
+	client, err := rest.HTTPClientFor(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("cannot create an HTTP client: %w", err)
+	}
+	if h.dynamic, err = dynamic.NewForConfigAndClient(cfg, client); err != nil {
+		return nil, fmt.Errorf("cannot create a dynamic client: %w", err)
+	}
+	if h.metadata, err = metadata.NewForConfigAndClient(cfg, client); err != nil {
+		return nil, fmt.Errorf("cannot create a metadata client: %w", err)
+	}
+	if h.discovery, err = discovery.NewDiscoveryClientForConfigAndClient(cfg, client); err != nil {
+		return nil, fmt.Errorf("cannot create a discovery client: %w", err)
+	}
+	return h, nil
+}
+
+// Len returns the number of running informers.
+func (h *Hub) Len() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.informers)
+}
+
+// Listen calls fn for every change to an object of the key's kind, starting
+// with those that exist, until stop is called. fn must not block.
+func (h *Hub) Listen(key Key, fn func(Event)) (inf *Informer, stop func()) {
+	inf = h.acquire(key)
+	inf.mu.Lock()
+	inf.listeners[&fn] = struct{}{}
+	existing := make([]Event, 0, len(inf.entries))
+	for name, e := range inf.entries {
+		if !e.gone {
+			existing = append(existing, Event{Name: name, New: e.body, Generation: e.generation, Initial: true})
+		}
+	}
+	inf.mu.Unlock()
+	for _, e := range existing {
+		fn(e)
+	}
+	return inf, sync.OnceFunc(func() {
+		inf.mu.Lock()
+		delete(inf.listeners, &fn)
+		inf.mu.Unlock()
+		h.release(inf)
+	})
+}
+
+// Publish wakes the subscribers that follow a topic. Topics stand for inputs
+// that are not read through an informer of this Hub.
+func (h *Hub) Publish(topic string) {
+	h.mu.Lock()
+	followers := h.topics[topic].appendTo(nil)
+	h.mu.Unlock()
+	for _, s := range followers {
+		s.force()
+	}
+}
+
+// Redefined tells the Hub that a CRD was created, changed or deleted. Failing
+// informers of its group try again at once. The CRD's own informers list
+// again, because a new schema changes what a read returns (defaults, pruning)
+// without causing any event.
+func (h *Hub) Redefined(crd schema.GroupResource) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for key, inf := range h.informers {
+		if key.GVK.Group == crd.Group {
+			inf.redefined(crd.Resource)
+		}
+	}
+}
+
+func (h *Hub) acquire(key Key) *Informer {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	inf := h.informers[key]
+	if inf == nil {
+		inf = newInformer(h, key)
+		h.informers[key] = inf
+		var ctx context.Context
+		ctx, inf.stop = context.WithCancel(context.Background())
+		go inf.run(ctx)
+	}
+	inf.users++
+	return inf
+}
+
+func (h *Hub) release(inf *Informer) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if inf.users--; inf.users == 0 {
+		delete(h.informers, inf.key)
+		inf.stop()
+	}
+}
+
+type subscribers map[*Subscriber]struct{}
+
+func (ss subscribers) appendTo(list []*Subscriber) []*Subscriber {
+	for s := range ss {
+		list = append(list, s)
+	}
+	return list
+}
+
+func join[K comparable](index map[K]subscribers, k K, s *Subscriber) {
+	if index[k] == nil {
+		index[k] = subscribers{}
+	}
+	index[k][s] = struct{}{}
+}
+
+// leave reports whether s was the last subscriber under k.
+func leave[K comparable](index map[K]subscribers, k K, s *Subscriber) bool {
+	delete(index[k], s)
+	if len(index[k]) > 0 {
+		return false
+	}
+	delete(index, k)
+	return true
+}

@@ -1,0 +1,264 @@
+package watch
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	apiwatch "k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/tools/cache"
+)
+
+const (
+	minRetry = 100 * time.Millisecond
+	maxRetry = 10 * time.Second
+
+	// The API server rebuilds a CRD's handlers shortly after it reports the
+	// change, so a list sent at once could still meet the old schema.
+	relistDelay = time.Second
+
+	syncTimeout = 30 * time.Second
+)
+
+// An Informer keeps the objects of one Key. The objects it returns are shared
+// and must not be modified.
+type Informer struct {
+	hub   *Hub
+	key   Key
+	users int // Guarded by hub.mu.
+	stop  context.CancelFunc
+
+	// settled is closed by the first attempt to watch, however that ends.
+	settled chan struct{}
+	settle  func()
+
+	mu      sync.Mutex
+	mapping Mapping
+	err     error
+	restart context.CancelFunc
+
+	entries map[types.NamespacedName]*entry
+	// absent holds names whose absence a live read has confirmed.
+	absent map[types.NamespacedName]struct{}
+	// position is the resource version up to which entries is complete.
+	position uint64
+	// lists counts the lists begun, to tell which entries predate one.
+	lists int
+
+	listeners map[*func(Event)]struct{}
+	byName    map[types.NamespacedName]subscribers
+	byLabels  map[selection]subscribers
+	selectors map[selection]labels.Selector
+	// refused are the subscribers to wake when err clears.
+	refused subscribers
+}
+
+func newInformer(h *Hub, key Key) *Informer {
+	settled := make(chan struct{})
+	return &Informer{
+		hub: h, key: key, settled: settled, settle: sync.OnceFunc(func() { close(settled) }),
+		restart:   func() {},
+		entries:   map[types.NamespacedName]*entry{},
+		absent:    map[types.NamespacedName]struct{}{},
+		listeners: map[*func(Event)]struct{}{},
+		byName:    map[types.NamespacedName]subscribers{},
+		byLabels:  map[selection]subscribers{},
+		selectors: map[selection]labels.Selector{},
+		refused:   subscribers{},
+	}
+}
+
+// Ready waits for the informer's first attempt, and returns nil if it is
+// watching. A failing informer answers at once, and keeps trying by itself.
+func (inf *Informer) Ready(ctx context.Context) error {
+	return inf.ready(ctx, nil)
+}
+
+func (inf *Informer) ready(ctx context.Context, s *Subscriber) error {
+	var waited error
+	select {
+	case <-inf.settled:
+	default:
+		select {
+		case <-inf.settled:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(syncTimeout):
+			waited = fmt.Errorf("the API server has not listed them in %s", syncTimeout)
+		}
+	}
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	if waited == nil {
+		waited = inf.err
+	}
+	if waited == nil {
+		return nil
+	}
+	if s != nil {
+		inf.refused[s] = struct{}{}
+	}
+	return fmt.Errorf("cannot watch %s: %w", inf.key.GVK.GroupKind(), waited)
+}
+
+// Mapping says where the kind is served. It is known once Ready returns nil.
+func (inf *Informer) Mapping() Mapping {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	return inf.mapping
+}
+
+// Client returns a client for the kind in a namespace, which is ignored if the
+// kind is cluster scoped. Pass what its writes return to Record.
+func (inf *Informer) Client(namespace string) dynamic.ResourceInterface {
+	m := inf.Mapping()
+	if !m.Namespaced {
+		namespace = ""
+	}
+	return inf.hub.dynamic.Resource(m.Resource).Namespace(namespace)
+}
+
+func (inf *Informer) run(ctx context.Context) {
+	for delay := minRetry; ctx.Err() == nil; delay = min(2*delay, maxRetry) {
+		round, restart := context.WithCancel(ctx)
+		inf.mu.Lock()
+		inf.restart = restart
+		inf.mu.Unlock()
+
+		began := time.Now()
+		if err := inf.listAndWatch(round); err != nil && round.Err() == nil {
+			inf.setHealth(err)
+		}
+		if time.Since(began) > maxRetry {
+			delay = minRetry
+		}
+		select {
+		case <-time.After(delay):
+		case <-round.Done():
+			delay = minRetry
+		}
+		restart()
+	}
+}
+
+func (inf *Informer) redefined(resource string) {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	switch {
+	case inf.err != nil:
+		inf.restart()
+	case inf.mapping.Resource.Resource == resource:
+		time.AfterFunc(relistDelay, inf.restart)
+	}
+}
+
+func (inf *Informer) setHealth(err error) {
+	inf.mu.Lock()
+	if err != nil && inf.err == nil {
+		inf.hub.log.Info("Cannot watch a kind; will keep trying", "kind", inf.key.GVK.String(), "error", err.Error())
+	}
+	inf.err = err
+	var waiting []*Subscriber
+	if err == nil {
+		waiting = inf.refused.appendTo(nil)
+		clear(inf.refused)
+	}
+	inf.mu.Unlock()
+	inf.settle()
+	for _, s := range waiting {
+		s.force()
+	}
+}
+
+// listAndWatch returns when the watch cannot be resumed from its position.
+func (inf *Informer) listAndWatch(ctx context.Context) error {
+	m, err := inf.hub.discover(ctx, inf.key.GVK)
+	if err != nil {
+		return err
+	}
+	inf.mu.Lock()
+	inf.mapping = m
+	inf.lists++
+	inf.mu.Unlock()
+
+	quiet := inf.hub.log.V(4)
+	src := &source{inf: inf, mapping: m}
+	if m.Namespaced {
+		src.namespace = inf.hub.namespace
+	}
+	r := cache.NewReflectorWithOptions(src, nil, store{inf}, cache.ReflectorOptions{
+		Name:    inf.key.GVK.String(),
+		Logger:  &quiet,
+		Backoff: &wait.Backoff{Duration: minRetry, Cap: 2 * time.Second, Factor: 2, Jitter: 0.5, Steps: 10},
+	})
+	if err := r.ListAndWatchWithContext(ctx); err != nil && src.err != nil {
+		return src.err
+	} else if err != nil {
+		return fmt.Errorf("cannot list: %w", err)
+	}
+	return nil
+}
+
+// A source lists and watches for a reflector.
+type source struct {
+	inf       *Informer
+	mapping   Mapping
+	namespace string
+
+	// err is the last request's error, without the reflector's wrapping.
+	err error
+}
+
+// IsWatchListSemanticsUnSupported makes the reflector list and then watch. A
+// streamed list of an idle kind times out on servers with an older etcd.
+func (s *source) IsWatchListSemanticsUnSupported() bool { return true }
+
+func (s *source) List(o metav1.ListOptions) (runtime.Object, error) {
+	return s.ListWithContext(context.Background(), o)
+}
+
+func (s *source) Watch(o metav1.ListOptions) (apiwatch.Interface, error) {
+	return s.WatchWithContext(context.Background(), o)
+}
+
+func (s *source) ListWithContext(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
+	// The reflector would accept an old list, which could undo what a writer
+	// has already seen.
+	o.ResourceVersion, o.LabelSelector = "", s.inf.key.Label
+	h := s.inf.hub
+	if !s.inf.key.Lazy {
+		list, err := h.dynamic.Resource(s.mapping.Resource).Namespace(s.namespace).List(ctx, o)
+		s.err = err
+		return list, err
+	}
+	list, err := h.metadata.Resource(s.mapping.Resource).Namespace(s.namespace).List(ctx, o)
+	if s.err = err; err != nil {
+		return nil, err
+	}
+	// The reflector holds every page until the last, so trim each as it comes.
+	for i := range list.Items {
+		list.Items[i].Annotations, list.Items[i].ManagedFields = nil, nil
+	}
+	return list, nil
+}
+
+func (s *source) WatchWithContext(ctx context.Context, o metav1.ListOptions) (w apiwatch.Interface, err error) {
+	o.LabelSelector = s.inf.key.Label
+	if h := s.inf.hub; s.inf.key.Lazy {
+		w, err = h.metadata.Resource(s.mapping.Resource).Namespace(s.namespace).Watch(ctx, o)
+	} else {
+		w, err = h.dynamic.Resource(s.mapping.Resource).Namespace(s.namespace).Watch(ctx, o)
+	}
+	// A list alone does not make the informer healthy: watch is its own verb.
+	if s.err = err; err == nil {
+		s.inf.setHealth(nil)
+	}
+	return w, err
+}

@@ -1,0 +1,141 @@
+package watch
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// maxGets is the most bodies fetched one by one; for more, one list is cheaper.
+const maxGets = 3
+
+// A selection is the objects of a kind that match a label selector, in one
+// namespace or (if that is empty) in all.
+type selection struct{ namespace, labels string }
+
+// Cached returns an object without asking the API server, or nil.
+func (inf *Informer) Cached(name types.NamespacedName) *unstructured.Unstructured {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	if e := inf.entries[name]; e != nil && !e.gone {
+		return e.body
+	}
+	return nil
+}
+
+// Names returns the names of the cached objects, in no order.
+func (inf *Informer) Names() []types.NamespacedName {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	names := make([]types.NamespacedName, 0, len(inf.entries))
+	for name, e := range inf.entries {
+		if !e.gone {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// Get returns an object, or nil if it does not exist. It asks the API server
+// for what the cache lacks.
+func (inf *Informer) Get(ctx context.Context, name types.NamespacedName) (*unstructured.Unstructured, error) {
+	inf.mu.Lock()
+	_, absent := inf.absent[name]
+	inf.mu.Unlock()
+	if o := inf.Cached(name); o != nil || absent {
+		return o, nil
+	}
+	return inf.Live(ctx, name)
+}
+
+// Live reads an object from the API server, and returns nil if it does not
+// exist. The cache learns the answer.
+func (inf *Informer) Live(ctx context.Context, name types.NamespacedName) (*unstructured.Unstructured, error) {
+	inf.mu.Lock()
+	before := inf.entries[name]
+	inf.mu.Unlock()
+
+	o, err := inf.Client(name.Namespace).Get(ctx, name.Name, metav1.GetOptions{})
+	if err == nil {
+		inf.Record(o)
+		return o, nil
+	}
+	if !apierrors.IsNotFound(err) {
+		return nil, fmt.Errorf("cannot get %s %q: %w", inf.key.GVK.Kind, name.Name, err)
+	}
+
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	switch e := inf.entries[name]; {
+	case e != before:
+		// The watch moved during the read, so the object may exist by now.
+	case e != nil:
+		e.gone = true
+	case inf.key.Label == "" && inf.byName[name] != nil:
+		// With a label filter, the object could appear and cause no event.
+		inf.absent[name] = struct{}{}
+	}
+	return nil, nil
+}
+
+// list returns the objects of a registered selection, by namespace and name.
+func (inf *Informer) list(ctx context.Context, sel selection) ([]*unstructured.Unstructured, error) {
+	var found []*unstructured.Unstructured
+	var unread []types.NamespacedName
+	inf.mu.Lock()
+	selector := inf.selectors[sel]
+	for name, e := range inf.entries {
+		switch {
+		case e.gone || !inf.matches(sel, name, e):
+		case e.body == nil:
+			unread = append(unread, name)
+		default:
+			found = append(found, e.body)
+		}
+	}
+	inf.mu.Unlock()
+
+	if len(unread) > maxGets {
+		list, err := inf.Client(cmp.Or(sel.namespace, inf.hub.namespace)).List(ctx, metav1.ListOptions{LabelSelector: sel.labels})
+		if err != nil {
+			return nil, fmt.Errorf("cannot list %s: %w", inf.key.GVK.GroupKind(), err)
+		}
+		found, unread = nil, nil
+		for _, o := range list.Items {
+			inf.Record(&o)
+			found = append(found, &o)
+		}
+	}
+	for _, name := range unread {
+		o, err := inf.Live(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		if o != nil && selector.Matches(inf.newEntry(o).labels) {
+			found = append(found, o)
+		}
+	}
+	slices.SortFunc(found, func(a, b *unstructured.Unstructured) int {
+		return cmp.Compare(NameOf(a).String(), NameOf(b).String())
+	})
+	return found, nil
+}
+
+// shed frees the body of a lazy entry that nobody reads any more.
+func (inf *Informer) shed(name types.NamespacedName, e *entry) {
+	if !inf.key.Lazy || e == nil || e.body == nil || inf.byName[name] != nil {
+		return
+	}
+	for sel := range inf.byLabels {
+		if inf.matches(sel, name, e) {
+			return
+		}
+	}
+	e.body = nil
+}

@@ -1,0 +1,236 @@
+package watch
+
+import (
+	"fmt"
+	"reflect"
+	"strconv"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// An Event is a change to one object. It has no name if a topic was published
+// or a failing informer recovered.
+type Event struct {
+	Name types.NamespacedName
+
+	// Old and New are nil where the object is absent or its body unread.
+	Old, New *unstructured.Unstructured
+
+	Generation int64
+
+	// Deleted may also mean that the object lost the informer's label.
+	Deleted bool
+
+	// Initial events report what existed when watching began.
+	Initial bool
+
+	// version is zero if the change cannot be ordered against a read.
+	version uint64
+}
+
+type entry struct {
+	body       *unstructured.Unstructured
+	labels     labels.Set // Lazy informers only.
+	version    uint64
+	generation int64
+
+	// ahead is set, to the informer's count of lists, on an entry that came
+	// from a write or a live read and that the watch has yet to reach.
+	ahead int
+	// gone marks an object that a live read or a write found to have left.
+	gone bool
+}
+
+// Version orders the states of objects of one kind. It is zero for servers
+// whose resource versions are not numbers.
+func Version(o metav1.Object) uint64 {
+	return parseVersion(o.GetResourceVersion())
+}
+
+func parseVersion(s string) uint64 {
+	v, err := strconv.ParseUint(s, 10, 64)
+	if err != nil {
+		return 0
+	}
+	return v
+}
+
+// NameOf returns an object's namespace and name.
+func NameOf(o metav1.Object) types.NamespacedName {
+	return types.NamespacedName{Namespace: o.GetNamespace(), Name: o.GetName()}
+}
+
+func (inf *Informer) newEntry(o metav1.Object) *entry {
+	e := &entry{version: Version(o), generation: o.GetGeneration()}
+	e.body, _ = o.(*unstructured.Unstructured)
+	if inf.key.Lazy {
+		e.labels = o.GetLabels()
+	}
+	return e
+}
+
+// Record takes in an object that the API server has just returned, so that no
+// later read is older than it, however far the watch lags.
+func (inf *Informer) Record(o *unstructured.Unstructured) {
+	name, e := NameOf(o), inf.newEntry(o)
+	if inf.key.Label != "" {
+		_, labelled, _ := unstructured.NestedFieldNoCopy(o.Object, "metadata", "labels", inf.key.Label)
+		e.gone = !labelled
+	}
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	old := inf.entries[name]
+	switch {
+	case old == nil && e.gone:
+		// No event would ever remove this entry.
+	case old != nil && old.version == e.version && !old.gone:
+		old.body = o
+	case e.version > inf.position && (old == nil || e.version > old.version):
+		e.ahead = inf.lists
+		inf.entries[name] = e
+		delete(inf.absent, name)
+	}
+}
+
+// A store receives a reflector's changes.
+type store struct{ inf *Informer }
+
+// A delivery is an event and its audience. It is sent once the informer's lock
+// is released, because subscribers take that lock while they hold their own.
+type delivery struct {
+	event       Event
+	listeners   []func(Event)
+	subscribers []*Subscriber
+}
+
+func (s store) Add(obj any) error    { return s.change(obj, false) }
+func (s store) Update(obj any) error { return s.change(obj, false) }
+func (s store) Delete(obj any) error { return s.change(obj, true) }
+func (s store) Resync() error        { return nil }
+
+func (s store) change(obj any, deleted bool) error {
+	o, ok := obj.(metav1.Object)
+	if !ok {
+		return fmt.Errorf("the watch delivered a %T, which has no metadata", obj)
+	}
+	inf, name, e := s.inf, NameOf(o), s.inf.newEntry(o)
+
+	inf.mu.Lock()
+	inf.position = e.version
+	old := inf.entries[name]
+	switch newer := old != nil && old.ahead > 0 && old.version > e.version; {
+	case newer && !(deleted && old.gone):
+	case deleted:
+		delete(inf.entries, name)
+	default:
+		if old != nil && e.body == nil && e.version != 0 && e.version == old.version {
+			e.body = old.body
+		}
+		inf.entries[name] = e
+	}
+	delete(inf.absent, name)
+	d := inf.address(name, old, e, deleted)
+	inf.mu.Unlock()
+
+	inf.send(d)
+	return nil
+}
+
+func (s store) Replace(objs []any, resourceVersion string) error {
+	inf := s.inf
+	listed := make(map[types.NamespacedName]*entry, len(objs))
+	for _, obj := range objs {
+		o, ok := obj.(metav1.Object)
+		if !ok {
+			return fmt.Errorf("the list holds a %T, which has no metadata", obj)
+		}
+		listed[NameOf(o)] = inf.newEntry(o)
+	}
+	inf.mu.Lock()
+	deliveries := inf.replace(listed, parseVersion(resourceVersion))
+	inf.mu.Unlock()
+	for _, d := range deliveries {
+		inf.send(d)
+	}
+	return nil
+}
+
+func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position uint64) []delivery {
+	var out []delivery
+	report := func(name types.NamespacedName, old, e *entry, deleted bool) {
+		d := inf.address(name, old, e, deleted)
+		d.event.Initial = inf.position == 0
+		// Versions may have restarted (a restored etcd) or stayed the same (a
+		// new schema), so no subscriber may take this for old news.
+		d.event.version = 0
+		if len(d.listeners)+len(d.subscribers) > 0 {
+			out = append(out, d)
+		}
+	}
+	for name, old := range inf.entries {
+		_, kept := listed[name]
+		switch {
+		case old.ahead == inf.lists && old.version > position:
+			// It was written while the list was on its way.
+			if kept || !old.gone {
+				listed[name] = old
+			}
+		case !kept:
+			report(name, old, old, true)
+		}
+	}
+	for name, e := range listed {
+		old := inf.entries[name]
+		delete(inf.absent, name)
+		switch {
+		case old == e:
+		case old == nil || old.ahead > 0 || old.version != e.version || e.version == 0:
+			report(name, old, e, false)
+		case inf.key.Lazy:
+			e.body = old.body
+		case !reflect.DeepEqual(old.body, e.body):
+			report(name, old, e, false)
+		}
+	}
+	inf.entries, inf.position = listed, position
+	return out
+}
+
+// address finds who is to hear of a change.
+func (inf *Informer) address(name types.NamespacedName, old, e *entry, deleted bool) delivery {
+	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version}}
+	if old != nil {
+		d.event.Old = old.body
+	}
+	if !deleted {
+		d.event.New = e.body
+	}
+	for fn := range inf.listeners {
+		d.listeners = append(d.listeners, *fn)
+	}
+	d.subscribers = inf.byName[name].appendTo(nil)
+	for sel, ss := range inf.byLabels {
+		// An entry that is ahead may have been read while it matched, whatever
+		// the labels of this event are.
+		if inf.matches(sel, name, e) || old != nil && inf.matches(sel, name, old) {
+			d.subscribers = ss.appendTo(d.subscribers)
+		}
+	}
+	return d
+}
+
+func (inf *Informer) matches(sel selection, name types.NamespacedName, e *entry) bool {
+	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(e.labels)
+}
+
+func (inf *Informer) send(d delivery) {
+	for _, fn := range d.listeners {
+		fn(d.event)
+	}
+	for _, s := range d.subscribers {
+		s.deliver(inf, d.event)
+	}
+}

@@ -1,0 +1,322 @@
+package watch
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A Subscriber reads objects in passes, and is woken when anything that it
+// read changes. Each read registers its interest first, so no change can fall
+// between the two.
+type Subscriber struct {
+	hub  *Hub
+	wake func(Event)
+
+	mu   sync.Mutex
+	pass int
+	// These map what the subscriber depends on to the last pass that used it.
+	informers  map[*Informer]int
+	selections map[interest]int
+	topics     map[string]int
+	objects    map[object]sighting
+
+	pending map[object]change
+	forced  bool
+}
+
+type object struct {
+	inf  *Informer
+	name types.NamespacedName
+}
+
+type interest struct {
+	inf *Informer
+	sel selection
+}
+
+// A sighting is the state in which a pass last saw an object.
+type sighting struct {
+	pass    int
+	version uint64
+	absent  bool
+	named   bool // It is registered by name, not just matched by labels.
+}
+
+type change struct {
+	version uint64
+	deleted bool
+}
+
+// Subscribe returns a Subscriber that calls wake, which must not block, when
+// it may have become Dirty.
+func (h *Hub) Subscribe(wake func(Event)) *Subscriber {
+	return &Subscriber{
+		hub: h, wake: wake,
+		informers: map[*Informer]int{}, selections: map[interest]int{}, topics: map[string]int{}, objects: map[object]sighting{},
+	}
+}
+
+// Begin starts a pass, which will read everything anew.
+func (s *Subscriber) Begin() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.pass++
+	s.pending, s.forced = nil, false
+}
+
+// Dirty reports whether something has changed since it was read or written.
+// The echo of the subscriber's own write is not a change.
+func (s *Subscriber) Dirty() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for o, c := range s.pending {
+		if s.news(o, c) {
+			return true
+		}
+	}
+	return s.forced
+}
+
+func (s *Subscriber) news(o object, c change) bool {
+	seen, ok := s.objects[o]
+	switch {
+	case !ok || c.version == 0:
+		return true
+	case seen.absent:
+		return !c.deleted
+	}
+	return c.version > seen.version
+}
+
+func (s *Subscriber) deliver(inf *Informer, e Event) {
+	o, c := object{inf, e.Name}, change{e.version, e.Deleted}
+	s.mu.Lock()
+	if s.pending == nil {
+		s.pending = map[object]change{}
+	}
+	// A change that cannot be ordered must outlast a later echo.
+	s.forced = s.forced || c.version == 0
+	s.pending[o] = c
+	news := s.news(o, c)
+	s.mu.Unlock()
+	if news {
+		s.wake(e)
+	}
+}
+
+func (s *Subscriber) force() {
+	s.mu.Lock()
+	s.forced = true
+	s.mu.Unlock()
+	s.wake(Event{})
+}
+
+// Follow makes the subscriber depend on a topic. Call it before reading what
+// the topic stands for.
+func (s *Subscriber) Follow(topic string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, ok := s.topics[topic]; !ok {
+		s.hub.mu.Lock()
+		join(s.hub.topics, topic, s)
+		s.hub.mu.Unlock()
+	}
+	s.topics[topic] = s.pass
+}
+
+// Use makes the subscriber a user of an informer, and waits for it to sync. If
+// the informer is failing, the subscriber is woken when it recovers.
+func (s *Subscriber) Use(ctx context.Context, key Key) (*Informer, error) {
+	inf := s.hub.acquire(key)
+	s.mu.Lock()
+	if _, held := s.informers[inf]; held {
+		s.hub.release(inf)
+	}
+	s.informers[inf] = s.pass
+	s.mu.Unlock()
+	return inf, inf.ready(ctx, s)
+}
+
+// Peek returns the cached object, or nil, and depends on it.
+func (s *Subscriber) Peek(inf *Informer, name types.NamespacedName) (*unstructured.Unstructured, error) {
+	return s.read(inf, name, func(name types.NamespacedName) (*unstructured.Unstructured, error) { return inf.Cached(name), nil })
+}
+
+// Get is like Peek, but confirms absence with the API server.
+func (s *Subscriber) Get(ctx context.Context, inf *Informer, name types.NamespacedName) (*unstructured.Unstructured, error) {
+	return s.read(inf, name, func(name types.NamespacedName) (*unstructured.Unstructured, error) { return inf.Get(ctx, name) })
+}
+
+func (s *Subscriber) read(inf *Informer, name types.NamespacedName, get func(types.NamespacedName) (*unstructured.Unstructured, error)) (*unstructured.Unstructured, error) {
+	var err error
+	if name.Namespace, err = inf.scope(name.Namespace); err != nil {
+		return nil, err
+	}
+	id := object{inf, name}
+	s.mu.Lock()
+	seen := s.objects[id]
+	if !seen.named {
+		inf.mu.Lock()
+		join(inf.byName, name, s)
+		inf.mu.Unlock()
+		seen.named = true
+		s.objects[id] = seen
+	}
+	s.mu.Unlock()
+
+	if name.Namespace == "" && inf.Mapping().Namespaced {
+		s.saw(id, nil)
+		return nil, nil
+	}
+	o, err := get(name)
+	if err == nil {
+		s.saw(id, o)
+	}
+	return o, err
+}
+
+// List returns the objects of a lazy informer that have the given labels,
+// ordered by namespace and name, and depends on every present or future match.
+func (s *Subscriber) List(ctx context.Context, inf *Informer, namespace string, match map[string]string) ([]*unstructured.Unstructured, error) {
+	namespace, err := inf.scope(namespace)
+	if err != nil {
+		return nil, err
+	}
+	selector, err := labels.ValidatedSelectorFromSet(match)
+	if err != nil {
+		return nil, fmt.Errorf("invalid labels: %w", err)
+	}
+	in := interest{inf, selection{namespace, selector.String()}}
+	s.mu.Lock()
+	s.selections[in] = s.pass
+	inf.mu.Lock()
+	join(inf.byLabels, in.sel, s)
+	inf.selectors[in.sel] = selector
+	inf.mu.Unlock()
+	s.mu.Unlock()
+
+	found, err := inf.list(ctx, in.sel)
+	for _, o := range found {
+		s.saw(object{inf, NameOf(o)}, o)
+	}
+	return found, err
+}
+
+func (inf *Informer) scope(namespace string) (string, error) {
+	if !inf.Mapping().Namespaced {
+		return "", nil
+	}
+	if only := inf.hub.namespace; only != "" && namespace != "" && namespace != only {
+		return "", fmt.Errorf("namespace %q is not watched: --watch-cache-namespaced limits Crossplane to %q", namespace, only)
+	}
+	return namespace, nil
+}
+
+// Wrote records the result of the subscriber's own write to an object it read.
+func (s *Subscriber) Wrote(inf *Informer, o *unstructured.Unstructured) {
+	inf.Record(o)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	id := object{inf, NameOf(o)}
+	s.objects[id] = sighting{pass: s.pass, version: Version(o), named: s.objects[id].named}
+}
+
+func (s *Subscriber) saw(id object, o *unstructured.Unstructured) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old := s.objects[id]
+	seen := sighting{pass: s.pass, absent: o == nil, named: old.named}
+	if o != nil {
+		seen.version = Version(o)
+	}
+	// If one pass saw two states, it acted on the older one too.
+	if old.pass == s.pass && old != seen {
+		seen.absent, seen.version = false, 0
+	}
+	s.objects[id] = seen
+}
+
+// Keys returns the informers that the subscriber uses.
+func (s *Subscriber) Keys() []Key {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	keys := make([]Key, 0, len(s.informers))
+	for inf := range s.informers {
+		keys = append(keys, inf.key)
+	}
+	return keys
+}
+
+// Settle drops every dependency that the current pass did not use. Call it
+// only after a pass that read everything it needs.
+func (s *Subscriber) Settle() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.dropBefore(s.pass)
+}
+
+// Close drops every dependency. The subscriber can be used again.
+func (s *Subscriber) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.dropBefore(math.MaxInt)
+}
+
+func (s *Subscriber) dropBefore(pass int) {
+	for id, seen := range s.objects {
+		if seen.pass < pass {
+			delete(s.objects, id)
+			delete(s.pending, id)
+			id.inf.forgetName(id.name, s)
+		}
+	}
+	for in, used := range s.selections {
+		if used < pass {
+			delete(s.selections, in)
+			in.inf.forgetSelection(in.sel, s)
+		}
+	}
+	for topic, used := range s.topics {
+		if used < pass {
+			delete(s.topics, topic)
+			s.hub.mu.Lock()
+			leave(s.hub.topics, topic, s)
+			s.hub.mu.Unlock()
+		}
+	}
+	for inf, used := range s.informers {
+		if used < pass {
+			delete(s.informers, inf)
+			inf.mu.Lock()
+			delete(inf.refused, s)
+			inf.mu.Unlock()
+			s.hub.release(inf)
+		}
+	}
+}
+
+func (inf *Informer) forgetName(name types.NamespacedName, s *Subscriber) {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	if leave(inf.byName, name, s) {
+		delete(inf.absent, name)
+		inf.shed(name, inf.entries[name])
+	}
+}
+
+func (inf *Informer) forgetSelection(sel selection, s *Subscriber) {
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	if leave(inf.byLabels, sel, s) {
+		delete(inf.selectors, sel)
+		for name, e := range inf.entries {
+			inf.shed(name, e)
+		}
+	}
+}

@@ -1,0 +1,59 @@
+// Package xcrd derives the CRD of a composite resource from its XRD.
+package xcrd
+
+import (
+	"fmt"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// ForComposite returns the CRD that an XRD defines, with the API server's defaults.
+func ForComposite(xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	referenceable := 0
+	for _, v := range xrd.Spec.Versions {
+		if v.Schema == nil || len(v.Schema.OpenAPIV3Schema.Raw) == 0 {
+			return nil, fmt.Errorf("version %q has no schema; set its schema.openAPIV3Schema", v.Name)
+		}
+		if v.Referenceable && !v.Served {
+			return nil, fmt.Errorf("version %q is referenceable but not served; set its served to true", v.Name)
+		}
+		if v.Referenceable {
+			referenceable++
+		}
+	}
+	if referenceable != 1 {
+		return nil, fmt.Errorf("%d versions are referenceable; set referenceable to true on exactly one", referenceable)
+	}
+
+	// The library writes to the maps and slices of the XRD that it is given.
+	crd, err := xcrd.ForCompositeResource(xrd.DeepCopy())
+	if err != nil {
+		return nil, fmt.Errorf("invalid schema: %w", err)
+	}
+	// Without this field the API server prunes the record of a reconcile request.
+	for _, v := range crd.Spec.Versions {
+		v.Schema.OpenAPIV3Schema.Properties["status"].Properties["lastHandledReconcileAt"] = extv1.JSONSchemaProps{Type: "string"}
+	}
+	crd.SetGroupVersionKind(extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"))
+	extv1.SetDefaults_CustomResourceDefinitionSpec(&crd.Spec)
+	return crd, nil
+}
+
+// Same reports whether replacing the live CRD with the wanted one would change nothing.
+func Same(live, want *extv1.CustomResourceDefinition) (bool, error) {
+	// Defaults and enums are raw JSON, which only compares well once decoded.
+	a, err := runtime.DefaultUnstructuredConverter.ToUnstructured(&live.Spec)
+	if err != nil {
+		return false, fmt.Errorf("cannot convert the existing CRD: %w", err)
+	}
+	b, err := runtime.DefaultUnstructuredConverter.ToUnstructured(&want.Spec)
+	if err != nil {
+		return false, fmt.Errorf("cannot convert the generated CRD: %w", err)
+	}
+	eq := equality.Semantic.DeepEqual
+	return eq(a, b) && eq(live.Labels, want.Labels) && eq(live.Annotations, want.Annotations) && eq(live.OwnerReferences, want.OwnerReferences), nil
+}

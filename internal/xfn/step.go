@@ -1,0 +1,169 @@
+package xfn
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"maps"
+	"slices"
+
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/structpb"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+)
+
+// maxRepeats is how often a step may be called again for new requirements.
+const maxRepeats = 5
+
+// A Runner sends one request to the function of the given name.
+type Runner func(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (*fnv1.RunFunctionResponse, error)
+
+// A Source supplies what functions require. It is a cluster, or files.
+type Source interface {
+	// Resources returns the objects that match, ordered by namespace and name.
+	// The caller does not modify them.
+	Resources(ctx context.Context, s *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error)
+
+	// Schema returns a kind's OpenAPI schema, or nil if the kind is unknown.
+	Schema(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error)
+}
+
+// A Step is one function and what it is to be asked.
+type Step struct {
+	Function string
+
+	// Request has everything but the metadata and the requirements.
+	Request *fnv1.RunFunctionRequest
+
+	// Declared requirements are met in every call.
+	Declared *fnv1.Requirements
+
+	// Hint is what the function required last time. Meeting that up front
+	// usually saves the call in which it would ask.
+	Hint *fnv1.Requirements
+}
+
+// Run calls the step's function until its requirements are met, and returns
+// the last response.
+func (s Step) Run(ctx context.Context, run Runner, src Source) (*fnv1.RunFunctionResponse, error) {
+	req, met := s.Request, s.Hint
+	err := s.meet(ctx, src, met)
+	if err != nil && met != nil {
+		// The function may no longer want what cannot be had.
+		met = nil
+		err = s.meet(ctx, src, nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if req.Meta, err = newMeta(req); err != nil {
+		return nil, err
+	}
+
+	for repeats := 0; ; repeats++ {
+		rsp, err := run(ctx, s.Function, req)
+		if err != nil {
+			return nil, err
+		}
+		asked := rsp.GetRequirements()
+		if has(rsp, fnv1.Severity_SEVERITY_FATAL) || proto.Equal(s.withDeclared(asked), s.withDeclared(met)) {
+			return rsp, nil
+		}
+		if repeats == maxRepeats {
+			return nil, fmt.Errorf("requirements didn't stabilize after the maximum number of iterations (%d)", maxRepeats)
+		}
+		met, req.Context = asked, rsp.GetContext()
+		if err := s.meet(ctx, src, met); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// withDeclared adds the declared requirements whose keys r does not reuse.
+func (s Step) withDeclared(r *fnv1.Requirements) *fnv1.Requirements {
+	return &fnv1.Requirements{
+		Resources:      overlay(s.Declared.GetResources(), r.GetResources()),
+		ExtraResources: r.GetExtraResources(), //nolint:staticcheck // Older functions still use it.
+		Schemas:        overlay(s.Declared.GetSchemas(), r.GetSchemas()),
+	}
+}
+
+func overlay[V any](base, top map[string]V) map[string]V {
+	if len(base) == 0 {
+		return top
+	}
+	out := maps.Clone(base)
+	maps.Copy(out, top)
+	return out
+}
+
+// meet puts in the request what r and the declared requirements ask for.
+func (s Step) meet(ctx context.Context, src Source, r *fnv1.Requirements) (err error) {
+	r = s.withDeclared(r)
+	resources := func(sel *fnv1.ResourceSelector) (*fnv1.Resources, error) { return fetch(ctx, src, sel) }
+	if s.Request.RequiredResources, err = answer("resources", r.GetResources(), resources); err != nil {
+		return err
+	}
+	//nolint:staticcheck // Older functions still use it.
+	if s.Request.ExtraResources, err = answer("resources", r.GetExtraResources(), resources); err != nil {
+		return err
+	}
+	s.Request.RequiredSchemas, err = answer("schema", r.GetSchemas(), func(sel *fnv1.SchemaSelector) (*fnv1.Schema, error) {
+		openAPI, err := src.Schema(ctx, schema.FromAPIVersionAndKind(sel.GetApiVersion(), sel.GetKind()))
+		return &fnv1.Schema{OpenapiV3: openAPI}, err
+	})
+	return err
+}
+
+// answer goes in key order, so that the same failure gives the same message.
+func answer[Q, A any](what string, questions map[string]Q, get func(Q) (A, error)) (map[string]A, error) {
+	if len(questions) == 0 {
+		return nil, nil
+	}
+	answers := make(map[string]A, len(questions))
+	for _, key := range slices.Sorted(maps.Keys(questions)) {
+		a, err := get(questions[key])
+		if err != nil {
+			return nil, fmt.Errorf("cannot fetch required %s %q: %w", what, key, err)
+		}
+		answers[key] = a
+	}
+	return answers, nil
+}
+
+func fetch(ctx context.Context, src Source, sel *fnv1.ResourceSelector) (*fnv1.Resources, error) {
+	found, err := src.Resources(ctx, sel)
+	if err != nil {
+		return nil, err
+	}
+	out := &fnv1.Resources{}
+	for _, o := range found {
+		body, err := structpb.NewStruct(o.Object)
+		if err != nil {
+			return nil, fmt.Errorf("cannot encode %s %q: %w", o.GetKind(), o.GetName(), err)
+		}
+		out.Items = append(out.Items, &fnv1.Resource{Resource: body})
+	}
+	return out, nil
+}
+
+func newMeta(req *fnv1.RunFunctionRequest) (*fnv1.RequestMeta, error) {
+	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(req)
+	if err != nil {
+		return nil, fmt.Errorf("cannot encode the request: %w", err)
+	}
+	tag := sha256.Sum256(encoded)
+	return &fnv1.RequestMeta{
+		Tag: hex.EncodeToString(tag[:]),
+		Capabilities: []fnv1.Capability{
+			fnv1.Capability_CAPABILITY_CAPABILITIES,
+			fnv1.Capability_CAPABILITY_REQUIRED_RESOURCES,
+			fnv1.Capability_CAPABILITY_CREDENTIALS,
+			fnv1.Capability_CAPABILITY_CONDITIONS,
+			fnv1.Capability_CAPABILITY_REQUIRED_SCHEMAS,
+		},
+	}, nil
+}
