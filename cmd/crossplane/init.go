@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"slices"
+	"time"
 
 	"k8s.io/client-go/discovery"
 	ctrl "sigs.k8s.io/controller-runtime"
@@ -51,6 +52,7 @@ func (c *initCmd) Run(debug debugFlag) error {
 	if err != nil {
 		return err
 	}
+	cfg.Timeout = time.Minute // A request that hangs is then retried.
 	if i.Client, err = client.New(cfg, client.Options{Scheme: apis.NewScheme()}); err != nil {
 		return fmt.Errorf("cannot create a client: %w", err)
 	}

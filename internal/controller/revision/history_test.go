@@ -1,0 +1,143 @@
+package revision
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/tools/record"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/initializer/initializertest"
+)
+
+func revisionName(comp *v1.Composition) string { return comp.NewRevision(0).Name }
+
+// expectStill runs both controllers without memory, as after a restart.
+func expectStill(t *testing.T, comp *v1.Composition, rev *v1.CompositionRevision) {
+	t.Helper()
+	w, events := &initializertest.Writes{}, record.NewFakeRecorder(10)
+	c, err := client.New(cluster.Config(w), client.Options{Scheme: cluster.Admin.Scheme()})
+	check(t, err)
+	_, err = (&history{client: c, live: c, events: events}).Reconcile(t.Context(), reconcile.Request{NamespacedName: client.ObjectKeyFromObject(comp)})
+	check(t, err)
+	_, err = (&validator{client: c, events: events}).Reconcile(t.Context(), rev)
+	check(t, err)
+	if got := w.Matching(""); len(got) > 0 || len(events.Events) > 0 {
+		t.Errorf("a settled Composition cost writes %q and %d events", got, len(events.Events))
+	}
+}
+
+func TestEditsAndRollback(t *testing.T) {
+	comp := newComposition()
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	first := revisionName(comp)
+	rev := settled(t, comp, first)
+	if rev.Spec.Revision != 1 || comp.Spec.Mode != v1.ModePipeline || rev.GetCondition("Synced").Status != corev1.ConditionTrue {
+		t.Errorf("mode is %s, and the revision %+v", comp.Spec.Mode, rev)
+	}
+	expectEvent(t, comp, corev1.EventTypeNormal, reasonCreate, "1")
+
+	patch(t, comp, `{"metadata":{"annotations":{"note":"new"}}}`)
+	second := revisionName(comp)
+	if rev = settled(t, comp, first, second); rev.Annotations["note"] != "new" {
+		t.Errorf("annotations are %v", rev.Annotations)
+	}
+
+	patch(t, comp, `{"metadata":{"annotations":null},"spec":{"unusedRevisionHistoryLimit":5}}`)
+	if rev = settled(t, comp, second, first); rev.Spec.Revision != 3 {
+		t.Errorf("the restored revision is number %d, want 3", rev.Spec.Revision)
+	}
+	if got := writes.Matching("/compositions/" + comp.Name); len(got) != 1 {
+		t.Errorf("the Composition was written by %q, want once for its mode", got)
+	}
+	expectStill(t, comp, rev)
+
+	check(t, cluster.Admin.Delete(t.Context(), rev))
+	settled(t, comp, second, first)
+}
+
+func TestRapidEditsEndOnTheLast(t *testing.T) {
+	comp := newComposition()
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	for n := range 30 {
+		patch(t, comp, fmt.Sprintf(`{"metadata":{"labels":{"n":"%d"}}}`, n%7))
+	}
+	eventually(t, func() error {
+		list := &v1.CompositionRevisionList{}
+		check(t, cluster.Admin.List(t.Context(), list, client.MatchingLabels{xpv1.LabelCompositionName: comp.Name}))
+		names, latest := map[int64]string{}, int64(0)
+		for _, r := range list.Items {
+			if other, taken := names[r.Spec.Revision]; taken {
+				t.Fatalf("%s and %s are both number %d", other, r.Name, r.Spec.Revision)
+			}
+			names[r.Spec.Revision], latest = r.Name, max(latest, r.Spec.Revision)
+		}
+		if names[latest] != revisionName(comp) {
+			return fmt.Errorf("revisions are %v, want %s last", names, revisionName(comp))
+		}
+		return nil
+	})
+}
+
+func TestRestoredRevisionsAreAdopted(t *testing.T) {
+	comp := newComposition()
+	restore := func(suffix, step string) string {
+		rev := comp.NewRevision(4)
+		rev.Name, rev.OwnerReferences, rev.Spec.Pipeline[0].Step = comp.Name+suffix, nil, step
+		rev.Labels[xpv1.LabelCompositionHash] = "hashed-elsewhere" + suffix
+		rev.Spec.PublishConnectionDetailsWithStoreConfigRef = &v1.StoreConfigReference{Name: "default"}
+		check(t, cluster.Admin.Create(t.Context(), rev))
+		return rev.Name
+	}
+	current, other := restore("-a", "one"), restore("-b", "other")
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	expectStill(t, comp, settled(t, comp, other, current))
+}
+
+func TestAnotherOwnersRevisionIsLeftAlone(t *testing.T) {
+	comp := newComposition()
+	comp.UID = "an-earlier-composition"
+	rev := comp.NewRevision(1)
+	comp.UID = ""
+	check(t, cluster.Admin.Create(t.Context(), rev))
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	expectEvent(t, comp, corev1.EventTypeWarning, reasonUpdate, "an-earlier-composition")
+
+	patch(t, rev, `{"metadata":{"ownerReferences":null}}`)
+	settled(t, comp, rev.Name)
+}
+
+func TestOverlongNameIsReported(t *testing.T) {
+	comp := newComposition()
+	comp.Name += strings.Repeat("x", 63)
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	expectEvent(t, comp, corev1.EventTypeWarning, reasonCreate, "no more than 63")
+	check(t, cluster.Admin.Delete(t.Context(), comp))
+}
+
+func TestModeFollowsFromContent(t *testing.T) {
+	comp := newComposition()
+	comp.Spec.Resources = []v1.ComposedTemplate{{
+		Base:    runtime.RawExtension{Raw: []byte(`{"apiVersion":"v1","kind":"ConfigMap"}`)},
+		Patches: []v1.Patch{{FromFieldPath: new("a"), Transforms: []v1.Transform{{Type: "match", Match: &v1.MatchTransform{}}}}},
+	}}
+	if err := cluster.Admin.Create(t.Context(), comp); !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), "exactly one of pipeline and resources") {
+		t.Fatalf("with both and no mode, got %v", err)
+	}
+
+	comp.Spec.Pipeline = nil
+	check(t, cluster.Admin.Create(t.Context(), comp))
+	rev := settled(t, comp, revisionName(comp))
+	if comp.Spec.Mode != v1.ModeResources || rev.Spec.Mode != v1.ModeResources {
+		t.Errorf("modes are %s and %s", comp.Spec.Mode, rev.Spec.Mode)
+	}
+	expectEvent(t, rev, corev1.EventTypeWarning, reasonCheck, "mode Resources is not supported")
+	expectStill(t, comp, rev)
+}
