@@ -1,0 +1,192 @@
+// Package apply writes one object with server-side apply, unless it can tell
+// that the write would change nothing.
+package apply
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/json"
+	"k8s.io/client-go/dynamic"
+)
+
+// The field managers, which must be upstream's for a swap to rewrite nothing.
+const (
+	// ManagerCore makes every write that is not an apply.
+	ManagerCore = "crossplane"
+
+	// ManagerComposite applies an XR's resourceRefs and its status.
+	ManagerComposite = "apiextensions.crossplane.io/composite"
+
+	// ManagerComposedPrefix begins the manager of every composed resource.
+	ManagerComposedPrefix = "apiextensions.crossplane.io/composed"
+)
+
+// ManagerFor returns the manager with which an XR applies what it composes.
+func ManagerFor(xr *unstructured.Unstructured) string {
+	sum := sha256.Sum256([]byte(xr.GetName() + xr.GroupVersionKind().GroupKind().String()))
+	return ManagerComposedPrefix + "/" + hex.EncodeToString(sum[:])
+}
+
+// A Memory is what the last apply to an object taught us. The zero value
+// knows nothing.
+type Memory struct {
+	uid    types.UID
+	intent uint64
+
+	// residue is how the server's answer still differed from the intent:
+	// nulls, defaults, normalised values, the work of webhooks.
+	residue Diff
+}
+
+// A Verdict says whether an apply is needed, and what it would change.
+type Verdict struct {
+	Needed bool
+
+	// Changes leave out what the last apply could not change either. A needed
+	// apply may have none, if only the ownership of fields is wrong.
+	Changes []Change
+
+	// SameIntent is set if the object was last found or made to match this very
+	// intent, so that every change is a repair.
+	SameIntent bool
+}
+
+// Judge decides on an apply of the intent, whose Diff from live is d.
+func (m *Memory) Judge(live, intent *unstructured.Unstructured, d Diff) Verdict {
+	digest := Hash(intent.Object)
+	if len(d.Changes) == 0 && d.Misowned == 0 {
+		*m = Memory{uid: live.GetUID(), intent: digest}
+		return Verdict{}
+	}
+	if m.uid != live.GetUID() {
+		return Verdict{Needed: true, Changes: d.Changes}
+	}
+	v := Verdict{Changes: Without(d.Changes, m.residue.Changes), SameIntent: m.intent == digest}
+	v.Needed = !v.SameIntent || len(v.Changes) > 0 || d.Misowned > m.residue.Misowned
+	return v
+}
+
+// Learn takes in the server's answer to an apply, and its Diff from the intent.
+func (m *Memory) Learn(result, intent *unstructured.Unstructured, d Diff) {
+	*m = Memory{uid: result.GetUID(), intent: Hash(intent.Object), residue: d}
+}
+
+// Without returns the changes that do not also stand, with the same values, in other.
+func Without(changes, other []Change) []Change {
+	return slices.DeleteFunc(slices.Clone(changes), func(c Change) bool {
+		return slices.ContainsFunc(other, func(o Change) bool { return o.Path == c.Path && o.Want == c.Want && o.Have == c.Have })
+	})
+}
+
+// A Request is one forced apply.
+type Request struct {
+	Intent      *unstructured.Unstructured
+	Manager     string
+	Subresource string
+
+	// UID, if set, keeps the apply from creating the object anew.
+	UID types.UID
+
+	// ResourceVersion, if set, makes it fail should the object have changed.
+	ResourceVersion string
+}
+
+// Send makes the request.
+func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstructured.Unstructured, error) {
+	body := &unstructured.Unstructured{Object: maps.Clone(r.Intent.Object)}
+	body.Object["metadata"] = maps.Clone(child(body.Object, "metadata"))
+	body.SetUID(r.UID)
+	body.SetResourceVersion(r.ResourceVersion)
+	data, err := json.Marshal(body.Object)
+	if err != nil {
+		return nil, fmt.Errorf("cannot encode the object: %w", err)
+	}
+	var subresources []string
+	if r.Subresource != "" {
+		subresources = append(subresources, r.Subresource)
+	}
+	return c.Patch(ctx, body.GetName(), types.ApplyPatchType, data, metav1.PatchOptions{FieldManager: r.Manager, Force: new(true)}, subresources...)
+}
+
+// SendChanges is Send for a request that makes the given changes. The API
+// server turns a map that an apply empties into null, and then refuses that.
+// Leaving the map out has the effect that was meant.
+func (r Request) SendChanges(ctx context.Context, c dynamic.ResourceInterface, changes []Change) (*unstructured.Unstructured, error) {
+	result, err := r.Send(ctx, c)
+	if !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), `"null"`) {
+		return result, err
+	}
+	var emptied []Change
+	for _, change := range changes {
+		if n := len(change.at); change.Want == 0 && n > 1 && isEmptyMap(r.Intent.Object, change.at[:n-1]) {
+			emptied = append(emptied, Change{at: change.at[:n-1]})
+		}
+	}
+	if len(emptied) == 0 {
+		return nil, err
+	}
+	r.Intent = Omit(r.Intent, emptied)
+	return r.Send(ctx, c)
+}
+
+func isEmptyMap(v any, at []step) bool {
+	for _, s := range at {
+		if list, ok := v.([]any); ok && s.inList && s.index < len(list) {
+			v = list[s.index]
+			continue
+		}
+		m, _ := v.(map[string]any)
+		v = m[s.field]
+	}
+	m, ok := v.(map[string]any)
+	return ok && len(m) == 0
+}
+
+// MergePatch changes an object, provided that it is still as given.
+func MergePatch(ctx context.Context, c dynamic.ResourceInterface, live *unstructured.Unstructured, patch map[string]any) (*unstructured.Unstructured, error) {
+	body := &unstructured.Unstructured{Object: patch}
+	body.SetUID(live.GetUID())
+	body.SetResourceVersion(live.GetResourceVersion())
+	data, err := json.Marshal(body.Object)
+	if err != nil {
+		return nil, fmt.Errorf("cannot encode the patch: %w", err)
+	}
+	return c.Patch(ctx, live.GetName(), types.MergePatchType, data, metav1.PatchOptions{FieldManager: ManagerCore})
+}
+
+// ShedCoOwner returns a merge patch that drops an entry of managedFields which
+// would otherwise keep alive, for ever, the fields that we stop applying. That
+// is core's own entry on an object it has not applied yet (mode Resources wrote
+// it), or the one the server invents for an object with no managedFields. The
+// patch is nil if there is no such entry.
+func ShedCoOwner(live *unstructured.Unstructured, manager string) map[string]any {
+	entries := managedFields(live)
+	named := func(name string) func(any) bool {
+		return func(e any) bool {
+			entry, _ := e.(map[string]any)
+			return text(entry, "manager") == name && text(entry, "subresource") == ""
+		}
+	}
+	stale := named(ManagerCore)
+	if slices.ContainsFunc(entries, named(manager)) {
+		stale = named("before-first-apply")
+	}
+	if !slices.ContainsFunc(entries, stale) {
+		return nil
+	}
+	rest := slices.DeleteFunc(slices.Clone(entries), stale)
+	if len(rest) == 0 {
+		rest = []any{map[string]any{}} // An empty list would mean "leave as it is".
+	}
+	return map[string]any{"metadata": map[string]any{"managedFields": rest}}
+}
