@@ -16,6 +16,7 @@ import (
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/apis/apiextensions/v1alpha1"
 )
 
 //go:generate go tool controller-gen object paths=./...
@@ -28,6 +29,7 @@ func NewScheme() *runtime.Scheme {
 		clientgoscheme.AddToScheme,
 		extv1.AddToScheme,
 		addV1,
+		v1alpha1.AddToScheme,
 		xpv1alpha1.AddToScheme,
 		xpv1beta1.AddToScheme,
 		xpv2.AddToScheme,

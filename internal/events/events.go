@@ -1,0 +1,66 @@
+// Package events records Kubernetes events at a bounded rate.
+package events
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/record"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/compose"
+)
+
+// MaxMessage is the length at which a message is cut. A function can return
+// megabytes, which no object could hold.
+const MaxMessage = 4096
+
+// Shorten cuts a message to MaxMessage.
+func Shorten(message string) string {
+	if len(message) <= MaxMessage {
+		return message
+	}
+	return strings.ToValidUTF8(message[:MaxMessage], "") + "..."
+}
+
+// A Recorder emits events in the background.
+type Recorder struct {
+	recorder   record.EventRecorder
+	restricted bool
+}
+
+// NewRecorder returns a recorder that works until ctx is done. A restricted one
+// emits nothing into the default namespace, where those of cluster-scoped
+// objects go.
+func NewRecorder(ctx context.Context, cfg *rest.Config, scheme *runtime.Scheme, restricted bool) (*Recorder, error) {
+	core, err := typedcorev1.NewForConfig(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("cannot create a client for events: %w", err)
+	}
+	// Each reason has its own allowance, lest a chatty function silence the rest.
+	b := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+		SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Type + e.Reason },
+	}))
+	b.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events("")})
+	return &Recorder{recorder: b.NewRecorder(scheme, corev1.EventSource{Component: "crossplane"}), restricted: restricted}, nil
+}
+
+// Emit records events about an object.
+func (r *Recorder) Emit(o client.Object, events ...compose.Event) {
+	if ns := o.GetNamespace(); r.restricted && (ns == "" || ns == metav1.NamespaceDefault) {
+		return
+	}
+	for _, e := range events {
+		kind := corev1.EventTypeNormal
+		if e.Warning {
+			kind = corev1.EventTypeWarning
+		}
+		r.recorder.Event(o, kind, e.Reason, Shorten(e.Message))
+	}
+}

@@ -1,0 +1,149 @@
+package queue
+
+import (
+	"context"
+	"slices"
+	"sync"
+)
+
+// Neither a queue nor a function may hold more than this many times the slots
+// that are still free. One that hangs takes two thirds, the next two thirds of
+// the rest, and so on, which leaves room for those that work.
+const greed = 2
+
+// A Scheduler shares a fixed number of slots between queues.
+type Scheduler struct {
+	mu      sync.Mutex
+	free    int
+	waiters []*waiter
+	calls   map[string]int
+}
+
+// A lane is one queue's standing with the scheduler.
+type lane struct{ held, parked int }
+
+// A Slot is the right to do one piece of work.
+type Slot struct {
+	scheduler *Scheduler
+	lane      *lane
+	held      bool
+}
+
+type waiter struct {
+	slot     *Slot
+	function string // Set if the work has begun, and waits to call this.
+	granted  chan struct{}
+}
+
+// NewScheduler returns a scheduler with the given number of slots.
+func NewScheduler(slots int) *Scheduler {
+	return &Scheduler{free: max(slots, 1), calls: map[string]int{}}
+}
+
+// Call runs call, which waits on a function. If that function already has more
+// than its share of slots waiting on it, the slot is lent out until it has not.
+// Many queues can use one function, so limiting each queue would not be enough.
+func (sl *Slot) Call(ctx context.Context, function string, call func()) error {
+	s := sl.scheduler
+	s.mu.Lock()
+	admitted := s.calls[function] <= greed*s.free
+	if admitted {
+		s.calls[function]++
+	}
+	s.mu.Unlock()
+	if !admitted {
+		if err := sl.await(ctx, function); err != nil {
+			return err
+		}
+	}
+	defer func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.calls[function]--; s.calls[function] == 0 {
+			delete(s.calls, function)
+		}
+		s.grant()
+	}()
+	call()
+	return nil
+}
+
+// await gives up the slot, if it is held, and waits to be granted one.
+func (sl *Slot) await(ctx context.Context, function string) error {
+	s, w := sl.scheduler, &waiter{slot: sl, function: function, granted: make(chan struct{})}
+	s.mu.Lock()
+	sl.put()
+	if function != "" {
+		sl.lane.parked++
+	}
+	s.waiters = append(s.waiters, w)
+	s.grant()
+	s.mu.Unlock()
+
+	select {
+	case <-w.granted:
+		return nil
+	case <-ctx.Done():
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if sl.held {
+		return nil // The grant came first.
+	}
+	s.dismiss(w)
+	s.grant()
+	return context.Cause(ctx)
+}
+
+func (sl *Slot) release() {
+	sl.scheduler.mu.Lock()
+	defer sl.scheduler.mu.Unlock()
+	sl.put()
+	sl.scheduler.grant()
+}
+
+func (sl *Slot) put() {
+	if sl.held {
+		sl.held = false
+		sl.lane.held--
+		sl.scheduler.free++
+	}
+}
+
+func (s *Scheduler) dismiss(w *waiter) {
+	s.waiters = slices.DeleteFunc(s.waiters, func(other *waiter) bool { return other == w })
+	if w.function != "" {
+		w.slot.lane.parked--
+	}
+}
+
+// grant serves the lane that holds least, and among equals the longest waiting.
+func (s *Scheduler) grant() {
+	for s.free > 0 {
+		var next *waiter
+		for _, w := range s.waiters {
+			if s.eligible(w) && (next == nil || w.slot.lane.held < next.slot.lane.held) {
+				next = w
+			}
+		}
+		if next == nil {
+			return
+		}
+		s.dismiss(next)
+		s.free--
+		next.slot.held = true
+		next.slot.lane.held++
+		if next.function != "" {
+			s.calls[next.function]++
+		}
+		close(next.granted)
+	}
+}
+
+func (s *Scheduler) eligible(w *waiter) bool {
+	if w.function != "" {
+		return s.calls[w.function] < greed*s.free
+	}
+	// Starting more work that would only park too wastes memory.
+	return w.slot.lane.parked == 0 && w.slot.lane.held < greed*s.free
+}

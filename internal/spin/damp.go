@@ -1,0 +1,236 @@
+package spin
+
+import (
+	"slices"
+	"time"
+
+	"github.com/stillplane/stillplane/apis/apiextensions/v1alpha1"
+	"github.com/stillplane/stillplane/internal/apply"
+)
+
+// minQuiet is the least time that a field must stay put for its episode to end.
+const minQuiet = 10 * time.Second
+
+// A Decision is what to do with a Write.
+type Decision struct {
+	// Hold is set if the write is not to be sent now, because of Cause.
+	Hold  bool
+	Cause Cause
+
+	// Yield lists changes that a write must leave to another manager.
+	Yield []apply.Change
+}
+
+type episode struct {
+	Record
+
+	level int64
+	// due is when the held write is to go, and released says that it is going.
+	due      time.Time
+	released bool
+
+	// restless is when a spinning field last needed a write, in pass held.
+	restless time.Time
+	held     int
+	// answer is the longest that a write stood before it needed another.
+	answer time.Duration
+}
+
+func (e *episode) wrote(now time.Time) {
+	if e.released {
+		e.level++
+	}
+	e.due, e.released, e.restless, e.held = time.Time{}, false, now, 0
+}
+
+// A finding is a change whose field spins.
+type finding struct {
+	reading
+	ruling
+	cause Cause
+}
+
+// Review decides on a write that is needed.
+func (p *Pass) Review(w Write) Decision {
+	h := p.history(w.Subject)
+	if p.paused(h) {
+		return Decision{Hold: true, Cause: h.episode.Cause}
+	}
+	findings := p.investigate(h, w)
+	if len(findings) == 0 {
+		return Decision{}
+	}
+	e := p.join(h, w, findings)
+	e.restless = p.Now
+	d := Decision{Cause: e.Cause}
+
+	var spinning int
+	var delay time.Duration
+	yielded := map[string]uint64{}
+	for _, f := range findings {
+		switch action := actionFor(f, w); {
+		case action == v1alpha1.ActionYield:
+			d.Yield, yielded[f.Path] = append(d.Yield, f.Change), salted(w, f.Change)
+		case action != v1alpha1.ActionObserve && !f.user:
+			spinning, delay = spinning+1, max(delay, f.delay)
+		}
+	}
+	if e.Action == v1alpha1.ActionYield {
+		e.Yielded = yielded
+	}
+	if e.Action == v1alpha1.ActionPause && !p.paused(h) {
+		p.end(h)
+	}
+	if len(d.Yield) > 0 {
+		e.held = p.passes
+	}
+	if spinning+len(d.Yield) < len(w.Changes) {
+		return d
+	}
+	if spinning > 0 && e.Action != v1alpha1.ActionPause {
+		if e.due.IsZero() {
+			e.due = p.Now.Add(delay)
+		}
+		if e.released = !p.Now.Before(e.due); e.released {
+			return d
+		}
+	}
+	e.held, d.Hold = p.passes, true
+	return d
+}
+
+// actionFor falls back on Backoff where the policy's action has no meaning.
+func actionFor(f finding, w Write) v1alpha1.DampingAction {
+	action := f.policy.action
+	contested := f.cause == Fight && f.restores && w.Subject.Part == PartResource && f.Path != PathExistence
+	composed := w.Subject.Part == PartResource || w.Subject.Part == PartNames || w.Subject.Part == PartStatus
+	if action == v1alpha1.ActionYield && !contested || action == v1alpha1.ActionPause && !composed {
+		return v1alpha1.ActionBackoff
+	}
+	return action
+}
+
+// salted hides a desired value's digest, which is stored on the XR, from those
+// who cannot read the resource itself.
+func salted(w Write, c apply.Change) uint64 {
+	return apply.Mix(apply.Hash(string(w.Object.GetUID())), c.Want)
+}
+
+// paused ends a Pause that a user's input or an edit of its policy has lifted.
+func (p *Pass) paused(h *history) bool {
+	e := h.episode
+	if e == nil || e.Action != v1alpha1.ActionPause {
+		return false
+	}
+	if e.User != p.Inputs.User {
+		p.end(h)
+		return false
+	}
+	return p.Policies.find(func(policy *Policy) bool { return policy.id == e.PolicyID }) != nil
+}
+
+// investigate puts each suspect change to the policies.
+func (p *Pass) investigate(h *history, w Write) []finding {
+	readings := make([]reading, len(w.Changes))
+	causes := make([][]Cause, len(w.Changes))
+	suspects := map[Cause][]string{}
+	for i, c := range w.Changes {
+		r := p.read(h, w, c)
+		if e := h.episode; e != nil && r.written.IsZero() && e.Yielded[c.Path] == salted(w, c) {
+			// This episode began before a restart.
+			r.restores, r.spinning, r.want = true, Fight, c.Want
+			h.keep(c.Path, r.field)
+		}
+		r.probe(w)
+		readings[i], causes[i] = r, r.suspicions(p.Now)
+		if unexplained, _ := h.deltas.since(p.Now.Add(-horizon)); r.restores && causes[i] == nil && unexplained.AtLeast(2) > 0 {
+			causes[i] = []Cause{Fight} // Each repair may be to another field.
+		}
+		for _, cause := range causes[i] {
+			suspects[cause] = append(suspects[cause], c.Path)
+		}
+	}
+
+	var findings []finding
+	var acquitted bool
+	for i, r := range readings {
+		for _, cause := range causes[i] {
+			if rule, spins := p.consult(h, w, r, cause, suspects[cause]); spins {
+				findings = append(findings, finding{reading: r, ruling: rule, cause: cause})
+				break
+			} else if r.spinning == cause {
+				r.spinning, acquitted = "", true
+			}
+		}
+	}
+	if acquitted && len(findings) == 0 {
+		p.end(h)
+	}
+	return findings
+}
+
+func (p *Pass) consult(h *history, w Write, r reading, cause Cause, fields []string) (ruling, bool) {
+	var standing string
+	var level int64
+	if e := h.episode; e != nil {
+		if level = e.level; r.spinning == cause {
+			standing = e.PolicyID
+		}
+	}
+	vars := map[string]any{"xr": describe("", p.XR), "composition": p.Composition, "resource": describe(w.Subject.Name, w.Object)}
+	return p.Policies.decide(func(window time.Duration) map[string]any {
+		e := r.evidence(h, cause, p.Now, window)
+		e.Fields, e.Level = fields, level
+		vars["spin"] = e
+		return vars
+	}, standing)
+}
+
+// join adds findings to the subject's episode, which it begins if need be.
+func (p *Pass) join(h *history, w Write, findings []finding) *episode {
+	if h.episode == nil {
+		h.episode = &episode{}
+	}
+	e := h.episode
+	// The report stays as it is for as long as its policy has a say.
+	if !slices.ContainsFunc(findings, func(f finding) bool { return f.policy.id == e.PolicyID }) {
+		e.Record, e.due = p.report(w, findings), time.Time{}
+	}
+	for _, f := range findings {
+		f.spinning = f.cause
+		f.notice(p.Now)
+		e.answer = max(e.answer, f.answers[0], f.answers[1])
+		h.keep(f.Path, f.field)
+	}
+	return e
+}
+
+// tend ends an episode whose fields have stayed put, and otherwise returns when
+// it next needs a pass.
+func (p *Pass) tend(h *history, complete bool) (due time.Time) {
+	paused := p.paused(h)
+	e := h.episode
+	switch {
+	case e == nil || paused && (h.pass == p.passes || !complete):
+		return due
+	case e.held == p.passes:
+		return e.due
+	case !complete:
+		return due
+	}
+	if due = e.restless.Add(max(minQuiet, 2*e.answer)); p.Now.Before(due) {
+		return due
+	}
+	p.end(h)
+	return time.Time{}
+}
+
+// end clears the fields' record too, so that they must offend anew.
+func (p *Pass) end(h *history) {
+	h.episode = nil
+	for path, f := range h.fields {
+		if f.spinning != "" {
+			delete(h.fields, path)
+		}
+	}
+}

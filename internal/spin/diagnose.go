@@ -1,0 +1,277 @@
+package spin
+
+import (
+	"math/bits"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+)
+
+// A Cause is why a field spins.
+type Cause string
+
+// The causes.
+const (
+	Fight          Cause = "Fight"
+	UnstableOutput Cause = "UnstableOutput"
+	Oscillation    Cause = "Oscillation"
+	Runaway        Cause = "Runaway"
+)
+
+// A Write is one request that a pass is about to make.
+type Write struct {
+	Subject Subject
+
+	// Object is the live object, or else the desired one.
+	Object  *unstructured.Unstructured
+	Changes []apply.Change
+
+	// SameIntent is set if the desired state is the one last in place.
+	SameIntent bool
+
+	// Author names the pipeline step that sets a field.
+	Author func(apply.Change) string
+
+	// Impure runs an earlier pass's pipeline again on that pass's inputs, and
+	// reports whether the field comes out differently. It may be nil.
+	Impure func(apply.Change) bool
+}
+
+// A field is the history of our writes to one path.
+type field struct {
+	want    uint64
+	written time.Time
+	clock   clock
+
+	// restored are the times at which we put want back.
+	restored trail
+	managers []string
+
+	// These count changes of the desired value since the last user input.
+	values  trail
+	changes window
+	total   uint
+	// streak counts those that nothing but our own write provoked, running.
+	streak int64
+	// stale is set if the last one came with no news, and looped if it came
+	// with nothing from outside either.
+	stale, looped bool
+	impure        bool
+
+	// answers are how long the last two writes stood. noticed is set once the
+	// latest is known not to have.
+	answers [2]time.Duration
+	noticed bool
+
+	// spinning is the cause for which the field is part of an episode.
+	spinning Cause
+}
+
+// A reading is what one pending change means, given its field's history.
+type reading struct {
+	apply.Change
+	*field
+
+	// restores is set if the change puts back a value that we still want.
+	restores bool
+	// taken is set if another manager has the field that we last wrote.
+	taken bool
+
+	// These say what came between the field's last change and this one.
+	user, news, outside, input bool
+}
+
+func (p *Pass) read(h *history, w Write, c apply.Change) reading {
+	f, known := h.fields[c.Path]
+	if !known {
+		f = &field{}
+	}
+	r := reading{
+		Change: c, field: f,
+		restores: w.SameIntent || known && f.want == c.Want,
+		taken:    known && !c.Owned && len(c.Managers) > 0,
+		user:     f.clock.user != p.clock.user,
+		news:     f.clock.news != p.clock.news,
+		outside:  f.clock.outside != p.clock.outside,
+		input:    f.clock.input != p.clock.input,
+	}
+	// A busy XR runs so often that its TTL never gets to expire.
+	if ttl := p.Inputs.TTL; ttl > 0 && p.Now.Sub(f.written) >= ttl/2 && f.spinning == "" {
+		r.outside, r.input = true, true
+	}
+	// Every new resource is news, so news cannot excuse making them without end.
+	r.news = r.news && c.Path != PathCount
+	return r
+}
+
+// probe catches a pipeline whose every answer looks explained, because a
+// provider acknowledges each write before the next pass runs. It costs a run
+// of the pipeline, so it is tried at ever longer intervals.
+func (r reading) probe(w Write) {
+	if w.Impure == nil || r.impure || r.restores || r.user || r.outside || !r.input || r.total < 2 || bits.OnesCount(r.total) != 1 {
+		return
+	}
+	if r.impure = w.Impure(r.Change); r.impure {
+		r.streak = int64(r.total)
+	}
+}
+
+// suspicions lists the causes for which there is any evidence, likeliest first.
+func (r reading) suspicions(now time.Time) []Cause {
+	var causes []Cause
+	switch {
+	case r.restores && (len(r.restored) > 0 || r.spinning == Fight):
+		return []Cause{Fight}
+	case r.restores && r.spinning == "":
+		// A first repair is only evidence among many others to this resource.
+		return nil
+	case r.spinning != "" && r.spinning != Fight:
+		return []Cause{r.spinning}
+	case r.user:
+		return nil
+	}
+	_, returns := r.values.visits(now.Add(-horizon), r.Want)
+	if r.streak > 0 && (r.impure && !r.outside || !r.input && returns == 0) {
+		causes = append(causes, UnstableOutput)
+	}
+	if returns > 0 && r.looped && !r.news && !r.outside {
+		causes = append(causes, Oscillation)
+	}
+	if r.taken {
+		causes = append(causes, Fight)
+	}
+	if r.stale && !r.news {
+		causes = append(causes, Runaway)
+	}
+	return causes
+}
+
+func (r reading) evidence(h *history, cause Cause, now time.Time, window time.Duration) Evidence {
+	since := now.Add(-window)
+	unexplained, explained := h.deltas.since(since)
+	e := Evidence{
+		Cause: string(cause), Managers: r.rivals(), Histogram: unexplained[:], Explained: explained[:],
+		Rate: float64(unexplained.AtLeast(1)+explained.AtLeast(1)) / window.Minutes(), Changes: r.changes.count(since),
+	}
+	_, e.RoundTrips = r.values.visits(since, r.Want)
+	switch {
+	case cause == Fight && r.restores:
+		e.Streak, _ = r.restored.visits(now.Add(-horizon), 0)
+	case cause == UnstableOutput:
+		e.Streak = r.streak
+	}
+	return e
+}
+
+// rivals are the other managers of the field. Our repair erases their names
+// from the object, so they are remembered.
+func (r reading) rivals() []string {
+	if len(r.Managers) > 0 {
+		return r.Managers
+	}
+	return r.managers
+}
+
+// notice records how long our last write stood.
+func (r reading) notice(now time.Time) {
+	if !r.noticed && !r.written.IsZero() {
+		r.answers = [2]time.Duration{now.Sub(r.written), r.answers[0]}
+		r.noticed = true
+	}
+}
+
+// Wrote reports a write. Its changes are those that took effect, and result is
+// the object afterwards, or nil if it is gone or the subject is not an object.
+func (p *Pass) Wrote(w Write, result *unstructured.Unstructured) {
+	h := p.history(w.Subject)
+	isObject := w.Subject.Part == PartResource || w.Subject.Part == PartStatus
+	if isObject {
+		h.delta += h.see(w.Subject, result)
+	}
+	var repaired bool
+	for _, c := range w.Changes {
+		r := p.read(h, w, c)
+		repaired = repaired || r.restores
+		h.changed = true
+		h.unexplained = h.unexplained || r.restores || !r.user && (r.taken || !r.input || r.impure && !r.outside)
+		p.grew = p.grew || c.Path == PathCount || c.Path == PathExistence && r.written.IsZero() && !r.restores
+		if h.episode != nil && r.spinning != "" {
+			h.episode.wrote(p.Now)
+		}
+		p.record(r)
+		h.keep(c.Path, r.field)
+	}
+	if !isObject && len(w.Changes) > 0 {
+		if h.delta++; repaired {
+			h.delta++ // What was undone was a generation too.
+		}
+	}
+}
+
+func (p *Pass) record(r reading) {
+	f := r.field
+	r.notice(p.Now)
+	if r.user {
+		f.values, f.changes, f.total, f.impure = nil, nil, 0, false
+	}
+	if r.restores {
+		f.restored.add(p.Now, 0)
+		f.managers = r.rivals()
+	} else {
+		if r.input && (!f.impure || r.outside) {
+			f.streak = 0
+		}
+		if p.self || f.impure && !r.outside {
+			f.streak++
+		}
+		f.restored = nil
+		f.values.add(p.Now, r.Want)
+		f.changes.add(p.Now, 1, true)
+		f.total++
+		f.stale = !r.news && !r.user
+		f.looped = f.stale && !r.outside
+	}
+	f.want, f.written, f.clock, f.noticed = r.Want, p.Now, p.clock, false
+}
+
+// keep stores a field's history, in place of the oldest if there is no room.
+func (h *history) keep(path string, f *field) {
+	if h.fields == nil {
+		h.fields = map[string]*field{}
+	}
+	if h.fields[path] == nil && len(h.fields) >= maxFields {
+		var oldest string
+		for p, f := range h.fields {
+			if oldest == "" || f.written.Before(h.fields[oldest].written) {
+				oldest = p
+			}
+		}
+		delete(h.fields, oldest)
+	}
+	h.fields[path] = f
+}
+
+// Restless reports whether some field has changed more than once since the
+// last user input, and lately. Only then can a Write's Impure be called next.
+func (p *Pass) Restless() bool {
+	for _, h := range p.subjects {
+		for _, f := range h.fields {
+			if f.total >= 2 && f.clock.user == p.clock.user && p.Now.Sub(f.written) < defaultWindow {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func appendNew(list []string, items ...string) []string {
+	for _, item := range items {
+		if !slices.Contains(list, item) {
+			list = append(list, item)
+		}
+	}
+	return list
+}

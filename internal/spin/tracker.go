@@ -1,0 +1,289 @@
+package spin
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+)
+
+// A Part is one of the things that core writes for an XR.
+type Part string
+
+// The parts.
+const (
+	PartResource  Part = "resource"  // A composed resource.
+	PartNames     Part = "names"     // Which resources there are.
+	PartStatus    Part = "status"    // The XR's status.
+	PartRefs      Part = "refs"      // The XR's resourceRefs.
+	PartSelection Part = "selection" // The XR's finalizer, label, Composition and revision.
+)
+
+// A Subject is something with a history of its own.
+type Subject struct {
+	Part Part `json:"part"`
+	// Name is the composition resource name. The history outlives the object.
+	Name string `json:"name,omitempty"`
+}
+
+// The paths of changes that are not to a field.
+const (
+	PathExistence = "(existence)"
+	PathNames     = "(resource names)"
+	PathCount     = "(resource count)"
+)
+
+const (
+	// A resource's status is news, and what follows from it is no loop, until
+	// it has changed this often in the default window or keeps repeating itself.
+	newsBudget  = 32
+	newsRepeats = 2
+
+	maxFields   = 128
+	maxDeparted = 64
+)
+
+// A clock counts the inputs that have reached an XR. Each field notes the
+// clock when it changes, so an input explains one change of every field,
+// however many passes that takes to arrive, and no more.
+type clock struct {
+	// user counts edits of the XR and new revisions.
+	user int
+	// news counts steps forward of the XR's own resources.
+	news int
+	// outside counts changes to what no XR writes, and expired TTLs.
+	outside int
+	// input counts those and every other change that was not our own write.
+	input int
+}
+
+// A Tracker is the history of one XR. It is not safe for concurrent use.
+type Tracker struct {
+	subjects map[Subject]*history
+	clock    clock
+	last     Inputs
+	passes   int
+	// grew is set by a pass that took a step that the next may build on.
+	grew bool
+}
+
+type history struct {
+	deltas  window
+	fields  map[string]*field
+	episode *episode
+
+	seen     sighting
+	statuses trail
+
+	// These describe the pass numbered pass.
+	pass        int
+	delta       int64
+	unexplained bool
+	changed     bool
+}
+
+type sighting struct {
+	uid             types.UID
+	version         string
+	generation      int64
+	content, status uint64
+}
+
+// Inputs are what a pass was given, mostly as digests.
+type Inputs struct {
+	// User covers the user's part of the XR, and the revision.
+	User uint64
+
+	// Inside covers required resources that XRs write. Outside covers other
+	// required resources, Secrets and schemas.
+	Inside, Outside uint64
+
+	// TTL is the one being honoured, and Expired is set if it began this pass.
+	TTL     time.Duration
+	Expired bool
+}
+
+// A Pass is one run of an XR's pipeline. Observe every object, then Review
+// each write before making it and report it with Wrote. Tend and End follow.
+type Pass struct {
+	*Tracker
+	Setting
+
+	// self stays set if nothing but our own writes preceded this pass.
+	self bool
+}
+
+// A Setting is the circumstances of a pass.
+type Setting struct {
+	Now         time.Time
+	Policies    *Policies
+	XR          *unstructured.Unstructured
+	Composition Composition
+	Inputs      Inputs
+}
+
+// Begin starts a pass.
+func (t *Tracker) Begin(s Setting) *Pass {
+	p, in := &Pass{Tracker: t, Setting: s, self: true}, s.Inputs
+	t.passes++
+	if in.User != t.last.User {
+		t.clock.user++
+		p.input()
+		for _, h := range t.subjects {
+			h.statuses = nil
+		}
+	}
+	if in.Outside != t.last.Outside || in.Expired {
+		t.clock.outside++
+		p.input()
+	}
+	if in.Inside != t.last.Inside {
+		p.input()
+	}
+	if t.grew {
+		t.clock.news++
+		p.input()
+	}
+	t.last, t.grew = in, false
+	return p
+}
+
+func (p *Pass) input() {
+	p.clock.input++
+	p.self = false
+}
+
+// Provoked reports whether anything but our own writes preceded this pass.
+func (p *Pass) Provoked() bool { return !p.self }
+
+// Knows reports whether a subject has a history.
+func (t *Tracker) Knows(s Subject) bool { return t.subjects[s] != nil }
+
+func (p *Pass) history(s Subject) *history {
+	h := p.subjects[s]
+	if h == nil {
+		if p.subjects == nil {
+			p.subjects = map[Subject]*history{}
+		}
+		h = &history{}
+		p.subjects[s] = h
+	}
+	if h.pass != p.passes {
+		h.pass, h.delta, h.unexplained, h.changed = p.passes, 0, false, false
+	}
+	return h
+}
+
+// Observe takes in an object as the pass found it, which is nil if it is gone.
+func (p *Pass) Observe(s Subject, o *unstructured.Unstructured) {
+	known := p.Knows(s)
+	h := p.history(s)
+	before := h.seen
+	delta := h.see(s, o)
+	if !known || before.version == "" && o != nil {
+		p.input()
+		return
+	}
+	h.delta += delta
+	if delta > 0 || h.seen.status != before.status {
+		p.input()
+	}
+	if s.Part == PartResource && o != nil && h.seen.status != before.status {
+		state := apply.Hash(withoutStamps(o.Object["status"]))
+		if all, same := h.statuses.visits(p.Now.Add(-defaultWindow), state); all < newsBudget && same < newsRepeats {
+			p.clock.news++
+		}
+		h.statuses.add(p.Now, state)
+	}
+}
+
+// see returns how many generations an object has moved. Many kinds keep none,
+// and neither metadata nor an XR's status moves it, so content counts too.
+func (h *history) see(s Subject, o *unstructured.Unstructured) int64 {
+	before := h.seen
+	switch {
+	case o == nil:
+		h.seen = sighting{}
+	case o.GetResourceVersion() == before.version && o.GetUID() == before.uid:
+		return 0
+	default:
+		h.seen = sighting{
+			uid: o.GetUID(), version: o.GetResourceVersion(), generation: o.GetGeneration(),
+			content: apply.Content(o.Object), status: apply.Hash(o.Object["status"]),
+		}
+	}
+	if h.seen.uid != before.uid {
+		return 1
+	}
+	delta := max(h.seen.generation-before.generation, 0)
+	if h.seen.content != before.content || s.Part == PartStatus && h.seen.status != before.status {
+		return max(delta, 1)
+	}
+	return delta
+}
+
+// withoutStamps drops the fields that differ even when a status repeats itself.
+func withoutStamps(v any) any {
+	switch v := v.(type) {
+	case map[string]any:
+		out := make(map[string]any, len(v))
+		for key, item := range v {
+			if key != "observedGeneration" && key != "lastTransitionTime" && key != "lastUpdateTime" {
+				out[key] = withoutStamps(item)
+			}
+		}
+		return out
+	case []any:
+		out := make([]any, len(v))
+		for i, item := range v {
+			out[i] = withoutStamps(item)
+		}
+		return out
+	}
+	return v
+}
+
+// Tend ends the episodes whose fields have stayed put, and returns when the
+// next pass is due, if any is. Call it once every write has been reviewed. A
+// pass that could not review them all is not complete, and ends nothing.
+func (p *Pass) Tend(complete bool) (next time.Time) {
+	for _, h := range p.subjects {
+		if due := p.tend(h, complete); !due.IsZero() && (next.IsZero() || due.Before(next)) {
+			next = due
+		}
+	}
+	return next
+}
+
+// End closes a pass, and gives each subject's generation delta to sample.
+func (p *Pass) End(sample func(delta int64, explained bool)) {
+	var departed []Subject
+	for s, h := range p.subjects {
+		if h.pass == p.passes {
+			explained := h.changed && !h.unexplained
+			h.deltas.add(p.Now, h.delta, explained)
+			sample(h.delta, explained)
+		}
+		if h.episode != nil {
+			continue
+		}
+		for path, f := range h.fields {
+			if p.Now.Sub(f.written) > horizon {
+				delete(h.fields, path)
+			}
+		}
+		if h.pass != p.passes && s.Part == PartResource {
+			departed = append(departed, s)
+		}
+	}
+	if extra := len(departed) - maxDeparted; extra > 0 {
+		slices.SortFunc(departed, func(a, b Subject) int { return cmp.Compare(p.subjects[a].pass, p.subjects[b].pass) })
+		for _, s := range departed[:extra] {
+			delete(p.subjects, s)
+		}
+	}
+}
