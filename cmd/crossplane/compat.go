@@ -60,7 +60,6 @@ type inertFlags struct {
 
 	// Features that one line of Crossplane or both have on by default.
 	EnableDeploymentRuntimeConfigs           bool `hidden:""`
-	EnableUsages                             bool `hidden:""`
 	EnableSSAClaims                          bool `hidden:""`
 	EnableCustomToManagedResourceConversion  bool `hidden:""`
 	EnableCompositionWebhookSchemaValidation bool `hidden:""`
@@ -90,9 +89,9 @@ func (f *inertFlags) notices() []string {
 	if f.PollInterval != nil || !f.EnableRealtimeCompositions {
 		lines = append(lines, "--poll-interval and --enable-realtime-compositions have no effect: XRs are watched, and polled only if annotated with crossplane.io/poll-interval")
 	}
-	if slices.Contains([]bool{f.EnableDeploymentRuntimeConfigs, f.EnableUsages, f.EnableSSAClaims,
+	if slices.Contains([]bool{f.EnableDeploymentRuntimeConfigs, f.EnableSSAClaims,
 		f.EnableCustomToManagedResourceConversion, f.EnableCompositionWebhookSchemaValidation}, true) {
-		lines = append(lines, "Feature flags for packages, usages, claims and schema validation have no effect: these are not built yet")
+		lines = append(lines, "Feature flags for packages, claims and schema validation have no effect: these are not built yet")
 	}
 	return lines
 }

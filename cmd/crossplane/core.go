@@ -23,7 +23,7 @@ type coreCmd struct {
 type podFlags struct {
 	Namespace           string `default:"crossplane-system" env:"POD_NAMESPACE" help:"Namespace that core runs in." short:"n"`
 	ServiceAccount      string `default:"crossplane" env:"POD_SERVICE_ACCOUNT" help:"Service account that core runs as."`
-	EnableWebhooks      bool   `aliases:"webhook-enabled" default:"true" env:"ENABLE_WEBHOOKS,WEBHOOK_ENABLED" help:"Have init issue the webhook server's certificate."`
+	EnableWebhooks      bool   `aliases:"webhook-enabled" default:"true" env:"ENABLE_WEBHOOKS,WEBHOOK_ENABLED" help:"Install and serve the webhook that enforces Usages."`
 	TLSServerSecretName string `env:"TLS_SERVER_SECRET_NAME" help:"Secret that init fills with the webhook server's certificate."`
 	TLSClientSecretName string `env:"TLS_CLIENT_SECRET_NAME" help:"Secret that init fills with the certificate for calling functions."`
 }

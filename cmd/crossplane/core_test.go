@@ -60,6 +60,7 @@ func TestStartFlagsReachTheControllers(t *testing.T) {
 			want := options{
 				Namespace: "crossplane-system", ServiceAccount: "crossplane", MaxConcurrentReconciles: 100,
 				SyncInterval: time.Hour, MinPollInterval: time.Second, FunctionTTL: "explicit", MaxFunctionMessageSize: 32 << 20,
+				Usages: true,
 			}
 			change(&want)
 			if diff := cmp.Diff(want, mustParse(t, line).Start.controllerOptions()); diff != "" {
@@ -138,6 +139,7 @@ func TestInitFlags(t *testing.T) {
 	}{
 		"v2 chart":          {service + "core init --activation a,b --activation *", server, []string{"a", "b", "*"}},
 		"v1.20 chart":       {service + "ESS_TLS_SERVER_SECRET_NAME=ess core init", server, nil},
+		"URL":               {"WEBHOOK_URL=https://127.0.0.1:9443 init", initializer.Certificate{Secret: "server", DNSNames: []string{"127.0.0.1"}}, nil},
 		"no webhooks":       {line: "ENABLE_WEBHOOKS=false WEBHOOK_ENABLED=true init"},
 		"no webhooks v1.20": {line: "WEBHOOK_ENABLED=false init"},
 		"as flags": {
@@ -163,12 +165,13 @@ func TestInitFlags(t *testing.T) {
 
 func TestInitRefusesWhatItCannotDo(t *testing.T) {
 	for flags, want := range map[string]string{
-		"--provider=example.org/p:v1":                       "package manager is not built",
-		"--configuration=example.org/c:v1":                  "package manager is not built",
-		"--function=example.org/f:v1":                       "package manager is not built",
-		"--tls-client-secret-name=c":                        "--tlsca-secret-name",
-		"--tlsca-secret-name=ca --tls-server-secret-name=s": "--webhook-service-name",
-		"--cr-ds-path=no-such-directory":                    "no-such-directory",
+		"--provider=example.org/p:v1":                                                    "package manager is not built",
+		"--configuration=example.org/c:v1":                                               "package manager is not built",
+		"--function=example.org/f:v1":                                                    "package manager is not built",
+		"--tls-client-secret-name=c":                                                     "--tlsca-secret-name",
+		"--tlsca-secret-name=ca --tls-server-secret-name=s":                              "--webhook-service-name",
+		"--tlsca-secret-name=ca --tls-server-secret-name=s --webhook-url=127.0.0.1:9443": "--webhook-url",
+		"--cr-ds-path=no-such-directory":                                                 "no-such-directory",
 	} {
 		if _, err := mustParse(t, "init "+flags).Init.initializer(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", flags, err, want)

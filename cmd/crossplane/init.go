@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/url"
 	"os"
 	"slices"
 	"time"
@@ -31,13 +32,14 @@ type initCmd struct {
 	TLSCASecretName         string `aliases:"tls-ca-secret-name" env:"TLS_CA_SECRET_NAME" help:"Secret that holds the root CA, made if empty." name:"tlsca-secret-name"`
 	WebhookServiceName      string `env:"WEBHOOK_SERVICE_NAME" help:"Service that the webhook server's certificate is for."`
 	WebhookServiceNamespace string `env:"WEBHOOK_SERVICE_NAMESPACE" help:"Namespace of that Service. Default: --namespace."`
+	WebhookServicePort      uint16 `default:"9443" env:"WEBHOOK_SERVICE_PORT" help:"Port of that Service."`
+	WebhookURL              string `env:"WEBHOOK_URL" help:"Where the API server reaches a core outside the cluster, in place of the Service." placeholder:"https://HOST:PORT"`
 
 	Provider      []string `group:"Not built yet, so an error if set" help:"Provider package to install."`
 	Configuration []string `group:"Not built yet, so an error if set" help:"Configuration package to install."`
 	Function      []string `group:"Not built yet, so an error if set" help:"Function package to install."`
 
 	// Accepted so that Crossplane's charts work, and without effect.
-	WebhookServicePort        int32  `env:"WEBHOOK_SERVICE_PORT" hidden:""`
 	WebhookConfigurationsPath string `env:"WEBHOOK_CONFIGS_PATH" hidden:""`
 	ESSTLSServerSecretName    string `env:"ESS_TLS_SERVER_SECRET_NAME" hidden:"" name:"esstls-server-secret-name"`
 }
@@ -84,16 +86,32 @@ func (c *initCmd) initializer() (*initializer.Initializer, error) {
 		Activations: c.Activation,
 	}
 	if c.EnableWebhooks && c.TLSServerSecretName != "" {
-		if c.WebhookServiceName == "" {
-			return nil, errors.New("the webhook server's certificate needs --webhook-service-name; or pass --enable-webhooks=false")
+		i.ServerCert.Secret = c.TLSServerSecretName
+		if i.Webhook, i.ServerCert.DNSNames, err = c.webhookServer(); err != nil {
+			return nil, err
 		}
-		host := c.WebhookServiceName + "." + cmp.Or(c.WebhookServiceNamespace, c.Namespace)
-		i.ServerCert = initializer.Certificate{Secret: c.TLSServerSecretName, DNSNames: []string{c.WebhookServiceName, host, host + ".svc"}}
 	}
 	if i.CASecret == "" && (i.ClientCert.Secret != "" || i.ServerCert.Secret != "") {
 		return nil, errors.New("issuing certificates needs --tlsca-secret-name or TLS_CA_SECRET_NAME")
 	}
 	return i, nil
+}
+
+// webhookServer also returns the hosts that the server's certificate must name.
+func (c *initCmd) webhookServer() (*initializer.WebhookServer, []string, error) {
+	if c.WebhookURL != "" {
+		u, err := url.Parse(c.WebhookURL)
+		if err != nil || u.Scheme != "https" || u.Hostname() == "" {
+			return nil, nil, errors.New("--webhook-url must have the form https://HOST:PORT")
+		}
+		return &initializer.WebhookServer{URL: u}, []string{u.Hostname()}, nil
+	}
+	if c.WebhookServiceName == "" {
+		return nil, nil, errors.New("the webhook server's certificate needs --webhook-service-name or --webhook-url; or pass --enable-webhooks=false")
+	}
+	s := &initializer.WebhookServer{Service: c.WebhookServiceName, Namespace: cmp.Or(c.WebhookServiceNamespace, c.Namespace), Port: int32(c.WebhookServicePort)}
+	host := s.Service + "." + s.Namespace
+	return s, []string{s.Service, host, host + ".svc"}, nil
 }
 
 func (c *initCmd) crds() (fs.FS, error) {

@@ -35,7 +35,7 @@ type startCmd struct {
 	BindAddress     string `help:"Host that the metrics, probe and webhook servers listen on. Default: all interfaces." placeholder:"HOST"`
 	MetricsPort     uint16 `default:"8080" env:"METRICS_PORT" help:"Port of /metrics."`
 	HealthProbePort uint16 `default:"8081" env:"HEALTH_PROBE_PORT" help:"Port of /healthz and /readyz."`
-	WebhookPort     uint16 `default:"9443" env:"WEBHOOK_PORT" help:"Port of the webhook server, which opens only if it has a webhook to serve."`
+	WebhookPort     uint16 `default:"9443" env:"WEBHOOK_PORT" help:"Port of the Usage webhook."`
 	Profile         string `help:"Serve /debug/pprof at this address." placeholder:"HOST:PORT"`
 
 	MaxConcurrentReconciles *int          `help:"Most XRs composed at once. Default: --max-reconcile-rate, else 100." placeholder:"N"`
@@ -44,6 +44,8 @@ type startCmd struct {
 	MinPollInterval         time.Duration `default:"1s" help:"Least interval that the crossplane.io/poll-interval annotation can ask for."`
 	FunctionTTL             string        `default:"explicit" enum:"explicit,always,never" help:"When a function's TTL schedules a pass: explicit (unless it is the SDKs' 60s), always or never."`
 	MaxFunctionMessageSize  byteSize      `default:"32Mi" help:"Largest request to, or response from, a function."`
+
+	EnableUsages bool `default:"true" help:"Enforce Usages, unless webhooks are off."`
 
 	RestrictNamespacedEvents bool `help:"Record no events on cluster-scoped objects or in the default namespace."`
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
@@ -90,6 +92,9 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if o.ClientTLS, err = clientTLS(c.TLSClientCertsDir); err != nil {
 		return fmt.Errorf("cannot load the certificates for calling functions (--tls-client-certs-dir): %w", err)
 	}
+	if o.Usages && c.TLSServerCertsDir == "" {
+		return errors.New("the Usage webhook needs --tls-server-certs-dir; or pass --enable-webhooks=false")
+	}
 
 	log := debug.startLogging()
 	log.Info("Starting", "version", version.String())
@@ -123,6 +128,7 @@ func (c *startCmd) controllerOptions() controller.Options {
 		FunctionTTL:              c.FunctionTTL,
 		MaxFunctionMessageSize:   int(c.MaxFunctionMessageSize),
 		RestrictNamespacedEvents: c.RestrictNamespacedEvents,
+		Usages:                   c.EnableUsages && c.EnableWebhooks,
 	}
 	if c.MaxReconcileRate != nil {
 		o.MaxReconcileRate, o.MaxConcurrentReconciles = *c.MaxReconcileRate, *c.MaxReconcileRate

@@ -8,6 +8,8 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 
 	"github.com/stillplane/stillplane/internal/controller/revision"
+	"github.com/stillplane/stillplane/internal/controller/usage"
+	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // Options are the settings of "core start" that reach the controllers.
@@ -33,9 +35,20 @@ type Options struct {
 	RestrictNamespacedEvents bool
 	// WatchNamespace, if set, is the only namespace that may be watched.
 	WatchNamespace string
+	// Usages turns on the Usage controller and its webhook.
+	Usages bool
 }
 
 // Setup adds core's controllers to mgr.
 func Setup(mgr ctrl.Manager, o Options) error {
+	hub, err := watch.NewHub(mgr.GetConfig(), o.WatchNamespace, mgr.GetLogger())
+	if err != nil {
+		return err
+	}
+	if o.Usages {
+		if err := usage.Setup(mgr, hub, usage.Options{RestrictNamespacedEvents: o.RestrictNamespacedEvents, WatchNamespace: o.WatchNamespace}); err != nil {
+			return err
+		}
+	}
 	return revision.Setup(mgr, revision.Options{NoEvents: o.RestrictNamespacedEvents})
 }

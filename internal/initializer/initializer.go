@@ -36,6 +36,9 @@ type Initializer struct {
 	ServerCert Certificate
 	ClientCert Certificate
 
+	// Webhook, if set, serves the Usage webhook with ServerCert.
+	Webhook *WebhookServer
+
 	// CRDs has the CRDs' YAML files at its root.
 	CRDs fs.FS
 	// Release is the semantic version of the binary that the CRDs came with.
@@ -76,6 +79,7 @@ func (i *Initializer) Run(ctx context.Context) error {
 			return i.retry(ctx, "create "+describe(o), func(ctx context.Context) error { return i.createIfAbsent(ctx, o) })
 		})
 	}
+	rest.Go(func() error { return i.retry(ctx, "install the Usage webhook", i.installWebhook) })
 	rest.Go(func() error { return i.retry(ctx, "renew functions' certificates", i.renewFunctionCertificates) })
 	return rest.Wait()
 }

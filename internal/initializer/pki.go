@@ -12,6 +12,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -75,7 +76,14 @@ func (a *authority) issue(dnsNames []string, usage x509.ExtKeyUsage) (map[string
 	if err != nil {
 		return nil, err
 	}
-	t := template(dnsNames)
+	t := template(nil)
+	for _, name := range dnsNames {
+		if ip := net.ParseIP(name); ip != nil {
+			t.IPAddresses = append(t.IPAddresses, ip)
+		} else {
+			t.DNSNames = append(t.DNSNames, name)
+		}
+	}
 	t.KeyUsage = x509.KeyUsageDigitalSignature | x509.KeyUsageKeyEncipherment
 	t.ExtKeyUsage = []x509.ExtKeyUsage{usage}
 	// The subject equals the issuer, so without key IDs OpenSSL would take the

@@ -28,12 +28,20 @@ type Core struct {
 }
 
 func (c *Core) start(ctx context.Context, flags ...string) error {
-	ports, err := devplane.FreePorts(3)
+	ports, err := devplane.FreePorts(4)
 	if err != nil {
 		return err
 	}
 	c.metrics, c.probes, c.profile = loopback(ports[0]), loopback(ports[1]), loopback(ports[2])
 	args := []string{"core", "start", "--metrics-port=" + ports[0], "--health-probe-port=" + ports[1], "--profile=" + c.profile}
+	if !c.suite.NoWebhooks {
+		// The API server calls only the suite's own core.
+		port := ports[3]
+		if c == c.suite.core {
+			port = c.suite.webhookPort
+		}
+		args = append(args, "--enable-webhooks", "--webhook-port="+port, "--tls-server-certs-dir="+filepath.Join(c.suite.dir, "webhook-tls"))
+	}
 
 	// Upstream's binary, which the benchmarks also take, lacks this flag.
 	help, err := c.suite.command(ctx, "core", "start", "--help").Output()

@@ -17,6 +17,7 @@ import (
 const (
 	caSecret     = "crossplane-root-ca"
 	clientSecret = "crossplane-tls-client"
+	serverSecret = "crossplane-tls-server"
 )
 
 // chartRules are no more than the Crossplane chart grants core, so that a test
@@ -36,7 +37,7 @@ func chartRules() []rbacv1.PolicyRule {
 }
 
 // install does what the chart and the kubelet would: it gives core an identity,
-// runs core init, and mounts the client certificate.
+// runs core init, and mounts the certificates.
 func (s *Suite) install(ctx context.Context) error {
 	ns := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: SystemNamespace}}
 	if _, err := s.typed.CoreV1().Namespaces().Create(ctx, ns, metav1.CreateOptions{}); err != nil {
@@ -58,7 +59,17 @@ func (s *Suite) install(ctx context.Context) error {
 	if err := devplane.WriteKubeconfig(cfg, filepath.Join(s.dir, "core.kubeconfig")); err != nil {
 		return err
 	}
-	if out, err := s.command(ctx, "core", "init").CombinedOutput(); err != nil {
+	args := []string{"core", "init"}
+	mounts := map[string]string{clientSecret: "tls"}
+	if !s.NoWebhooks {
+		ports, err := devplane.FreePorts(1)
+		if err != nil {
+			return err
+		}
+		s.webhookPort, mounts[serverSecret] = ports[0], "webhook-tls"
+		args = append(args, "--enable-webhooks", "--tls-server-secret-name="+serverSecret, "--webhook-url=https://"+loopback(s.webhookPort))
+	}
+	if out, err := s.command(ctx, args...).CombinedOutput(); err != nil {
 		return fmt.Errorf("core init: %w\n%s", err, out)
 	}
 
@@ -77,11 +88,16 @@ func (s *Suite) install(ctx context.Context) error {
 	}
 	s.functionTLS = map[string][]byte{"ca.crt": authority.CertPEM(), "tls.crt": server.Cert, "tls.key": server.Key}
 
-	client, err := secrets.Get(ctx, clientSecret, metav1.GetOptions{})
-	if err != nil {
-		return err
+	for name, dir := range mounts {
+		secret, err := secrets.Get(ctx, name, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		if err := devplane.WriteFiles(filepath.Join(s.dir, dir), secret.Data); err != nil {
+			return err
+		}
 	}
-	return devplane.WriteFiles(filepath.Join(s.dir, "tls"), client.Data)
+	return nil
 }
 
 func (s *Suite) grant(ctx context.Context, name string, rules ...rbacv1.PolicyRule) error {

@@ -37,6 +37,9 @@ type Suite struct {
 	// Direct connects core straight to the API server. Without the proxy no
 	// fault can be injected, and no hop is added to a timing.
 	Direct bool
+	// NoWebhooks turns off webhooks, and with them Usages. Upstream's binary
+	// needs that, as it can register its webhook only behind a Service.
+	NoWebhooks bool
 
 	once sync.Once
 	err  error
@@ -50,6 +53,7 @@ type Suite struct {
 	proxy       *Proxy
 	functionTLS map[string][]byte
 	binary      string
+	webhookPort string
 	core        *Core
 }
 

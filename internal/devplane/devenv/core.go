@@ -20,10 +20,11 @@ const (
 	coreUser     = "system:serviceaccount:" + namespace + ":crossplane"
 	caSecret     = "crossplane-root-ca"
 	clientSecret = "crossplane-tls-client"
+	serverSecret = "crossplane-tls-server"
 )
 
 // startCore does what the chart's Pod would: it runs "core init", hands the
-// client certificate to "core start", and waits for that to be ready.
+// certificates to "core start", and waits for that to be ready.
 func (e *environment) startCore(ctx context.Context, executable string, args []string) (metricsURL string, err error) {
 	e.out.Println("Starting core.")
 	if err := e.client.Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}}); err != nil {
@@ -38,27 +39,31 @@ func (e *environment) startCore(ctx context.Context, executable string, args []s
 		return "", err
 	}
 
-	initializer, err := devplane.StartProcess("core init", e.coreCommand(executable, "init"), e.path("core-init.log"))
+	ports, err := devplane.FreePorts(3)
+	if err != nil {
+		return "", err
+	}
+	metrics, probes, webhook := ports[0], ports[1], ports[2]
+
+	webhookURL := "--webhook-url=https://" + net.JoinHostPort(devplane.Loopback, webhook)
+	initializer, err := devplane.StartProcess("core init", e.coreCommand(executable, "init", webhookURL), e.path("core-init.log"))
 	if err != nil {
 		return "", err
 	}
 	if err := initializer.Wait(ctx); err != nil {
 		return "", err
 	}
-	certs, err := e.secret(ctx, clientSecret)
-	if err != nil {
-		return "", err
-	}
-	if err := devplane.WriteFiles(e.path("core-tls"), certs); err != nil {
-		return "", err
+	for secret, dir := range map[string]string{clientSecret: "core-tls", serverSecret: "webhook-tls"} {
+		certs, err := e.secret(ctx, secret)
+		if err != nil {
+			return "", err
+		}
+		if err := devplane.WriteFiles(e.path(dir), certs); err != nil {
+			return "", err
+		}
 	}
 
-	ports, err := devplane.FreePorts(2)
-	if err != nil {
-		return "", err
-	}
-	metrics, probes := ports[0], ports[1]
-	args = append([]string{"start", "--bind-address=" + devplane.Loopback, "--metrics-port=" + metrics, "--health-probe-port=" + probes}, args...)
+	args = append([]string{"start", "--bind-address=" + devplane.Loopback, "--metrics-port=" + metrics, "--health-probe-port=" + probes, "--webhook-port=" + webhook}, args...)
 	ready := devplane.Responds(http.DefaultClient, loopbackURL(probes)+"/readyz", "")
 	return loopbackURL(metrics), e.serve(ctx, "core", e.coreCommand(executable, args...), ready)
 }
@@ -68,10 +73,12 @@ func (e *environment) coreCommand(executable string, args ...string) *exec.Cmd {
 	cmd.Env = append(cmd.Environ(),
 		"KUBECONFIG="+e.path("core.kubeconfig"),
 		"POD_NAMESPACE="+namespace,
-		"ENABLE_WEBHOOKS=false",
+		"ENABLE_WEBHOOKS=true",
 		"TLS_CA_SECRET_NAME="+caSecret,
 		"TLS_CLIENT_SECRET_NAME="+clientSecret,
 		"TLS_CLIENT_CERTS_DIR="+e.path("core-tls"),
+		"TLS_SERVER_SECRET_NAME="+serverSecret,
+		"TLS_SERVER_CERTS_DIR="+e.path("webhook-tls"),
 		"XPKG_CACHE_DIR="+e.path("xpkg"),
 		"XFN_CACHE_DIR="+e.path("xfn"),
 	)

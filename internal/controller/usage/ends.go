@@ -1,0 +1,163 @@
+package usage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/validation"
+	"k8s.io/client-go/rest"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// errNoSuchObject marks an end that cannot refer to any object.
+var errNoSuchObject = errors.New("no object can match")
+
+// An object is an end that exists, and the informer that it was read through.
+type object struct {
+	*unstructured.Unstructured
+	inf *watch.Informer
+}
+
+func (e *end) validate() error {
+	switch {
+	case e.gvk.Kind == "", len(validation.IsDNS1123Label(e.gvk.Version)) > 0,
+		e.gvk.Group != "" && len(validation.IsDNS1123Subdomain(e.gvk.Group)) > 0:
+		return watchedf("%w spec.%s: it needs a valid apiVersion and a kind", errNoSuchObject, e.field)
+	case len(rest.IsValidPathSegmentName(e.Name))+len(rest.IsValidPathSegmentName(e.Namespace)) > 0:
+		return watchedf("%w spec.%s: its name or namespace is invalid", errNoSuchObject, e.field)
+	}
+	return nil
+}
+
+// open starts watching an end's kind: the objects that have the label in full,
+// or without a label the metadata of all.
+func (p *pass) open(ctx context.Context, e *end, label string) (*watch.Informer, error) {
+	if err := e.validate(); err != nil {
+		return nil, err
+	}
+	k := watch.Key{GVK: e.gvk, Label: label, Lazy: label == ""}
+	inf, err := p.sub.Use(ctx, k)
+	unknown, isUnknown := errors.AsType[*watch.UnknownKindError](err)
+	if isUnknown && unknown.Served != "" && p.u.terminating() {
+		// The version was retired, but the object is still there to be released.
+		k.GVK.Version = unknown.Served
+		inf, err = p.sub.Use(ctx, k)
+	} else if isUnknown {
+		err = fmt.Errorf("%w spec.%s: %w", errNoSuchObject, e.field, unknown)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil, ctx.Err()
+	case err != nil:
+		return nil, watched{err}
+	case inf.Mapping().Namespaced && e.Namespace == "":
+		return nil, watchedf("%w spec.%s: %s is namespaced, and so needs a Usage of protection.crossplane.io in its namespace", errNoSuchObject, e.field, e.gvk.Kind)
+	}
+	return inf, nil
+}
+
+// read returns nil if the object does not exist.
+func (p *pass) read(ctx context.Context, e *end, label string) (*object, error) {
+	inf, err := p.open(ctx, e, label)
+	if err != nil {
+		return nil, err
+	}
+	o, err := p.sub.Get(ctx, inf, e.NamespacedName)
+	if o == nil {
+		return nil, err
+	}
+	return &object{o, inf}, nil
+}
+
+// filter is the label by which a used object is best watched. A watch of whole
+// objects spares a request after a restart or a provider's status update, but
+// would keep a Secret's data in memory.
+func (e *end) filter() string {
+	if e.gvk.GroupKind() == (schema.GroupKind{Kind: "Secret"}) {
+		return ""
+	}
+	return labelInUse
+}
+
+func (p *pass) readUsed(ctx context.Context) (*object, error) {
+	o, err := p.read(ctx, p.u.of, p.u.of.filter())
+	if o != nil || err != nil || p.u.terminating() {
+		return o, err
+	}
+	// The object will be created without the label.
+	return p.read(ctx, p.u.of, "")
+}
+
+// label adds or removes the label that has the API server call the webhook.
+func (p *pass) label(ctx context.Context, o *object, inUse bool) error {
+	have, present := o.GetLabels()[labelInUse]
+	if inUse && have == "true" || !inUse && !present {
+		return nil
+	}
+	var value any
+	reason := "RemoveInUseLabel"
+	if inUse {
+		value, reason = "true", "AddInUseLabel"
+	}
+	patch := map[string]any{"metadata": map[string]any{"labels": map[string]any{labelInUse: value}}}
+	result, err := apply.MergePatch(ctx, o.inf.Client(o.GetNamespace()), o.Unstructured, patch)
+	if err != nil {
+		return failure{reason, fmt.Errorf("cannot update the label %s of %s: %w", labelInUse, p.u.of, err)}
+	}
+	p.sub.Wrote(o.inf, result)
+	o.Unstructured = result
+	return nil
+}
+
+// resolve stores, for good, the first object that an end's selector matches.
+func (p *pass) resolve(ctx context.Context, e *end) error {
+	if e.selector == nil {
+		return watchedf("spec.%s needs resourceRef.name or a resourceSelector", e.field)
+	}
+	inf, err := p.open(ctx, e, "")
+	if err != nil {
+		return err
+	}
+	candidates, err := p.sub.List(ctx, inf, e.Namespace, e.selector.MatchLabels)
+	if err != nil {
+		return fmt.Errorf("cannot resolve spec.%s.resourceSelector: %w", e.field, err)
+	}
+	for _, o := range candidates {
+		if same := e.selector.MatchControllerRef; same != nil && *same && !meta.HaveSameController(o, p.u) {
+			continue
+		}
+		ref := map[string]any{"name": o.GetName()}
+		if ns := o.GetNamespace(); ns != "" && ns != p.u.GetNamespace() {
+			ref["namespace"] = ns
+		}
+		return p.patch(ctx, map[string]any{"spec": map[string]any{e.field: map[string]any{"resourceRef": ref}}})
+	}
+	return watchedf("no %s matches spec.%s.resourceSelector yet", e.gvk.Kind, e.field)
+}
+
+// patch changes the Usage, provided that it is still as this pass knows it.
+func (p *pass) patch(ctx context.Context, patch map[string]any) error {
+	k := p.u.key
+	result, err := apply.MergePatch(ctx, p.index.informers[k.kind].Client(k.Namespace), p.u.Unstructured, patch)
+	if err != nil {
+		return fmt.Errorf("cannot update the Usage: %w", err)
+	}
+	return p.wrote(result)
+}
+
+func (p *pass) wrote(result *unstructured.Unstructured) error {
+	k := p.u.key
+	p.index.informers[k.kind].Record(result)
+	u, err := parse(k.kind, result)
+	if err == nil {
+		p.u = u
+		_, err = p.index.refresh(k)
+	}
+	return err
+}
