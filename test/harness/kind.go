@@ -141,6 +141,11 @@ func (k Kind) Delete(name string) {
 	k.env.Must(gone(k.client().Delete(k.ctx(), name, metav1.DeleteOptions{})))
 }
 
+// TryDelete deletes an object.
+func (k Kind) TryDelete(name string, options metav1.DeleteOptions) error {
+	return k.client().Delete(k.ctx(), name, options)
+}
+
 // DeleteForeground deletes an object after its dependents.
 func (k Kind) DeleteForeground(name string) {
 	k.env.T.Helper()
