@@ -70,7 +70,7 @@ func (c Composer) credentials(ctx context.Context, wanted []xpv1.FunctionCredent
 }
 
 func (c Composer) secret(ctx context.Context, namespace, name string) (data map[string][]byte, found bool, err error) {
-	secrets, err := c.Source.Resources(ctx, &fnv1.ResourceSelector{
+	secrets, err := cmp.Or(c.Secrets, c.Source).Resources(ctx, &fnv1.ResourceSelector{
 		ApiVersion: "v1", Kind: "Secret", Namespace: &namespace, Match: &fnv1.ResourceSelector_MatchName{MatchName: name},
 	})
 	if err != nil || len(secrets) == 0 {

@@ -37,8 +37,10 @@ type Input struct {
 type Composer struct {
 	Run xfn.Runner
 
-	// Source also supplies the Secrets for credentials and connection details.
 	Source xfn.Source
+
+	// Secrets supplies credentials and connection details. The default is Source.
+	Secrets xfn.Source
 }
 
 // Compose returns a plan, even with an error.

@@ -110,9 +110,12 @@ func metadataMap(o *unstructured.Unstructured, field string) (map[string]any, er
 func (r *Resource) name(xr, observed *unstructured.Unstructured, root string) error {
 	o := r.Object
 	if observed != nil {
-		o.SetName(observed.GetName())
 		o.SetNamespace(observed.GetNamespace())
 		o.SetGenerateName(observed.GetGenerateName())
+	}
+	// Only a file, such as a render's output, holds an object with no name.
+	if observed != nil && observed.GetName() != "" {
+		o.SetName(observed.GetName())
 		return nil
 	}
 	if given, _, _ := unstructured.NestedFieldNoCopy(o.Object, "metadata", "name"); given != nil && given != o.GetName() {
