@@ -9,11 +9,17 @@ import (
 )
 
 type cli struct {
-	Debug   debugFlag        `help:"Log in more detail, and as text instead of JSON." short:"d"`
+	Debug   debugFlag        `aliases:"verbose" help:"Log in more detail, and as text instead of JSON." short:"d"`
 	Version kong.VersionFlag `help:"Print the version and exit." short:"v"`
 
 	Core coreCmd `cmd:"" default:"withargs" help:"Run the core of a control plane."`
 	Dev  devCmd  `cmd:"" help:"Run a throwaway control plane on this machine."`
+
+	Render      renderCmd      `cmd:"" help:"Print what a Composition makes of an XR, without a cluster."`
+	Composition compositionCmd `cmd:"" help:"Work with Compositions."`
+	Beta        betaCmd        `cmd:"" help:"Commands that may still change."`
+	Alpha       alphaCmd       `cmd:"" hidden:""`
+	Internal    internalCmd    `cmd:"" hidden:""`
 }
 
 func parserOptions() []kong.Option {

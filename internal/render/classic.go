@@ -1,0 +1,96 @@
+package render
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/resource/unstructured/composite"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/xfn"
+)
+
+// Classic renders as Crossplane's CLI did up to v2.2: functions see the inputs
+// as they are written, and the output is the pipeline's desired state.
+func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*Output, error) {
+	out := &Output{}
+	required := &source{objects: bodies(r.Required), schemas: r.Schemas, stray: out.warnOfStray}
+	in := compose.Input{XR: r.XR.Unstructured, Revision: r.revision, Context: r.Context, Observed: map[string]*unstructured.Unstructured{}}
+	for name, o := range r.observed {
+		in.Observed[name] = o.Unstructured
+	}
+	plan, err := compose.Composer{Run: run, Source: required, Secrets: &source{objects: bodies(r.Observed, r.Required, r.Credentials)}}.Compose(ctx, in)
+	if err != nil {
+		return nil, r.locate(err)
+	}
+
+	out.XR = r.classicXR(plan, format.FullXR)
+	for _, resource := range plan.Resources {
+		if resource.Generated {
+			resource.Object.SetName("")
+		}
+		meta.AddLabels(resource.Object, r.claimLabels())
+		out.Resources = append(out.Resources, resource.Object)
+	}
+	if format.Results {
+		for _, result := range plan.Results {
+			out.addResult(map[string]any{"step": result.Step, "severity": result.Severity.String(), "message": result.Message})
+		}
+	}
+	if format.Context {
+		out.extra = append(out.extra, contextDocument(plan.Context))
+	}
+	return out, nil
+}
+
+func (r *Request) classicXR(plan *compose.Plan, full bool) *unstructured.Unstructured {
+	xr := &composite.Unstructured{Unstructured: unstructured.Unstructured{Object: plan.Composite}}
+	setIdentity(&xr.Unstructured, r.XR.Unstructured)
+	ready := plan.Ready()
+	ready.LastTransitionTime = fixedTime
+	xr.SetConditions(ready)
+	for _, c := range plan.Conditions {
+		c.LastTransitionTime = fixedTime
+		xr.SetConditions(c.Condition)
+	}
+	for _, field := range []string{"metadata", "spec"} {
+		if v, ok := r.XR.Object[field]; ok && full {
+			xr.Object[field] = v
+		}
+	}
+	return &xr.Unstructured
+}
+
+func setIdentity(to, from *unstructured.Unstructured) {
+	to.SetGroupVersionKind(from.GroupVersionKind())
+	if _, ok := to.Object["metadata"].(map[string]any); !ok {
+		delete(to.Object, "metadata")
+	}
+	to.SetName(from.GetName())
+	to.SetNamespace(from.GetNamespace())
+}
+
+// claimLabels returns those that the XR's claimRef implies, if it has none of
+// its own. In a cluster it would have both.
+func (r *Request) claimLabels() map[string]string {
+	own := r.XR.GetLabels()
+	name, _, _ := unstructured.NestedString(r.XR.Object, "spec", "claimRef", "name")
+	namespace, _, _ := unstructured.NestedString(r.XR.Object, "spec", "claimRef", "namespace")
+	if name == "" || own[xcrd.LabelKeyClaimName] != "" && own[xcrd.LabelKeyClaimNamespace] != "" {
+		return nil
+	}
+	return map[string]string{xcrd.LabelKeyClaimName: name, xcrd.LabelKeyClaimNamespace: namespace}
+}
+
+func (o *Output) warnOfStray(found *unstructured.Unstructured, sel *fnv1.ResourceSelector) {
+	warning := fmt.Sprintf("a function was given %s %q of namespace %q, which a cluster would not do, as it asked for namespace %q",
+		found.GetKind(), found.GetName(), found.GetNamespace(), sel.GetNamespace())
+	if !slices.Contains(o.Warnings, warning) {
+		o.Warnings = append(o.Warnings, warning)
+	}
+}

@@ -1,0 +1,72 @@
+package render
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/fieldpath"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/compose"
+)
+
+// Current presents an outcome as Crossplane's CLI has since v2.3.
+func (r *Request) Current(outcome *Outcome, format Format) (*Output, error) {
+	out := &Output{XR: outcome.XR, Resources: slices.Clone(outcome.Composed)}
+	out.idle = meta.IsPaused(r.XR) || meta.WasDeleted(r.XR)
+	if format.FullXR {
+		out.XR = r.XR.DeepCopy()
+		merge(out.XR.Object, outcome.XR.Object)
+	}
+	slices.SortFunc(out.Resources, func(a, b *unstructured.Unstructured) int { return strings.Compare(resourceName(a), resourceName(b)) })
+	for _, o := range append(slices.Clone(out.Resources), out.XR) {
+		if err := fixTimes(o); err != nil {
+			return nil, err
+		}
+	}
+	if format.Results {
+		for _, e := range outcome.Events {
+			out.addResult(map[string]any{"severity": EventType(e), "reason": e.Reason, "message": e.Message})
+		}
+	}
+	if format.Context && outcome.Context != nil {
+		out.extra = append(out.extra, contextDocument(outcome.Context))
+	}
+	return out, nil
+}
+
+// EventType returns an event's type in Kubernetes.
+func EventType(e compose.Event) string {
+	if e.Warning {
+		return "Warning"
+	}
+	return "Normal"
+}
+
+// merge lays one object over another. Only maps are merged.
+func merge(into, from map[string]any) {
+	for key, v := range from {
+		below, isMap := into[key].(map[string]any)
+		if above, ok := v.(map[string]any); ok && isMap {
+			merge(below, above)
+		} else {
+			into[key] = v
+		}
+	}
+}
+
+// fixTimes leaves "conditions: null" in a status that has none, which people's
+// golden files hold.
+func fixTimes(o *unstructured.Unstructured) error {
+	paved := fieldpath.Pave(o.Object)
+	var status corev2.ConditionedStatus
+	if _, ok := o.Object["status"].(map[string]any); !ok || paved.GetValueInto("status", &status) != nil {
+		return nil
+	}
+	for i := range status.Conditions {
+		status.Conditions[i].LastTransitionTime = fixedTime
+	}
+	return paved.SetValue("status.conditions", status.Conditions)
+}

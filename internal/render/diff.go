@@ -1,0 +1,142 @@
+package render
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+)
+
+// Diff returns, as text, what would become of the observed resources.
+func (r *Request) Diff(out *Output) []byte {
+	d := &diff{}
+	dropped := maps.Clone(r.observed)
+	for _, want := range out.Resources {
+		name := resourceName(want)
+		delete(dropped, name)
+		switch live := r.observed[name]; {
+		case live == nil:
+			d.create(name, want, "")
+		case live.GroupVersionKind().GroupKind() != want.GroupVersionKind().GroupKind():
+			d.create(name, want, ", in place of "+title(live.Unstructured))
+		default:
+			d.update(name, live.Unstructured, r.asKnownTo(live.Unstructured, want), apply.ManagerFor(r.XR.Unstructured))
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(dropped)) {
+		// An XR that is paused or being deleted composes nothing, and drops nothing.
+		if live := dropped[name].Unstructured; out.idle {
+			d.unchanged++
+		} else if c := metav1.GetControllerOf(live); c != nil && r.namesXR(*c) {
+			d.deleted++
+			d.printf("- delete %s: %s\n", name, title(live))
+		} else {
+			d.printf("- forget %s: %s stays, as the XR is not its controller\n", name, title(live))
+		}
+	}
+	d.printf("%d to create, %d to change, %d to delete, %d unchanged.\n", d.created, d.changed, d.deleted, d.unchanged)
+	if d.unsure {
+		d.printf("Removed fields show only if the observed resources were saved with kubectl get --show-managed-fields.\n")
+	}
+	return d.text.Bytes()
+}
+
+// asKnownTo takes from a desired resource the differences that come of not
+// having a cluster: a name not generated yet, and the XR's uid.
+func (r *Request) asKnownTo(live, want *unstructured.Unstructured) *unstructured.Unstructured {
+	want = want.DeepCopy()
+	if live.GetName() == "" && want.GetGenerateName() != "" {
+		want.SetName("")
+	}
+	if c := metav1.GetControllerOf(live); c != nil && r.namesXR(*c) {
+		owners := want.GetOwnerReferences()
+		for i := range owners {
+			if r.namesXR(owners[i]) {
+				owners[i].UID = c.UID
+			}
+		}
+		want.SetOwnerReferences(owners)
+	}
+	return want
+}
+
+type diff struct {
+	text                                 bytes.Buffer
+	created, changed, deleted, unchanged int
+	unsure                               bool
+}
+
+func (d *diff) printf(format string, args ...any) { fmt.Fprintf(&d.text, format, args...) }
+
+func title(o *unstructured.Unstructured) string {
+	name := cmp.Or(o.GetName(), o.GetGenerateName()+"*")
+	if o.GetNamespace() != "" {
+		name = o.GetNamespace() + "/" + name
+	}
+	return o.GetKind() + " " + name
+}
+
+func (d *diff) create(name string, want *unstructured.Unstructured, remark string) {
+	d.created++
+	d.printf("+ create %s: %s%s\n", name, title(want), remark)
+	body := content(want).Object
+	for _, key := range slices.Sorted(maps.Keys(body)) {
+		if key != "apiVersion" && key != "kind" && key != "metadata" {
+			d.field(want, change{path{key}, absent{}, body[key]})
+		}
+	}
+}
+
+func (d *diff) update(name string, live, want *unstructured.Unstructured, manager string) {
+	result, sure := applied(live, want, manager)
+	d.unsure = d.unsure || !sure
+	found := changes(nil, content(live).Object, result.Object)
+	if len(found) == 0 {
+		d.unchanged++
+		return
+	}
+	d.changed++
+	d.printf("~ change %s: %s\n", name, title(live))
+	for _, c := range found {
+		d.field(want, c)
+	}
+}
+
+// field prints a map that comes or goes as one line for each of its fields.
+func (d *diff) field(of *unstructured.Unstructured, c change) {
+	show := func(v any) string {
+		if apply.IsSecret(of) && (c.path[0] == "data" || c.path[0] == "stringData") {
+			return "(hidden)"
+		}
+		var text bytes.Buffer
+		e := json.NewEncoder(&text)
+		e.SetEscapeHTML(false)
+		if err := e.Encode(v); err != nil {
+			return fmt.Sprint(v)
+		}
+		return string(bytes.TrimSpace(text.Bytes()))
+	}
+	before, wasMap := c.before.(map[string]any)
+	after, isMap := c.after.(map[string]any)
+	_, added := c.before.(absent)
+	_, removed := c.after.(absent)
+	switch {
+	case added && isMap && len(after) > 0, removed && wasMap && len(before) > 0:
+		for _, inner := range changes(c.path, before, after) {
+			d.field(of, inner)
+		}
+	case added:
+		d.printf("    + %s: %s\n", c.path, show(c.after))
+	case removed:
+		d.printf("    - %s: %s\n", c.path, show(c.before))
+	default:
+		d.printf("    ~ %s: %s -> %s\n", c.path, show(c.before), show(c.after))
+	}
+}

@@ -1,0 +1,246 @@
+package render
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/resource/unstructured/composite"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"github.com/google/uuid"
+	"google.golang.org/protobuf/types/known/structpb"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/xfn"
+)
+
+// An Outcome is what one pass of the controller would write.
+type Outcome struct {
+	XR                *unstructured.Unstructured
+	Composed, Deleted []*unstructured.Unstructured
+	Events            []compose.Event
+	Asked             Asked
+	Context           *structpb.Struct
+
+	plan *compose.Plan
+}
+
+// A world is what a pass finds in the cluster.
+type world struct {
+	xr       *unstructured.Unstructured
+	observed map[string]*unstructured.Unstructured
+}
+
+// Reconcile makes one pass over the XR. If the pipeline fails, it returns the
+// outcome so far as well as the error.
+func (r *Request) Reconcile(ctx context.Context, run xfn.Runner) (*Outcome, error) {
+	if err := r.checkOwners(); err != nil {
+		return nil, err
+	}
+	return r.pass(ctx, run, r.world())
+}
+
+func derivedUID(o *unstructured.Unstructured) types.UID {
+	return types.UID(uuid.NewSHA1(uuid.Nil, []byte(o.GroupVersionKind().String()+"\x00"+o.GetNamespace()+"\x00"+o.GetName())).String())
+}
+
+func (r *Request) uid() types.UID { return cmp.Or(r.XR.GetUID(), derivedUID(r.XR.Unstructured)) }
+
+// checkOwners refuses observed resources that a cluster would not show the XR.
+func (r *Request) checkOwners() error {
+	for _, o := range r.Observed {
+		if c := metav1.GetControllerOf(o); c != nil && c.UID != r.uid() {
+			return o.Errorf(at("metadata", "ownerReferences"), "the controller of observed %s is %s %q with uid %q, not the XR, whose uid is %q; change one uid, or remove the reference",
+				o, c.Kind, c.Name, c.UID, r.uid())
+		}
+		if ns := r.XR.GetNamespace(); ns != "" && o.GetNamespace() != ns {
+			return o.Errorf(at("metadata", "namespace"), "observed %s is not in the XR's namespace; set its namespace to %q", o, ns)
+		}
+	}
+	return nil
+}
+
+// AdoptObserved gives the XR's uid to controller references that name the XR,
+// if either side has none. Classic output has none, and a handwritten XR lacks
+// the one that its resources have in a cluster.
+func (r *Request) AdoptObserved() {
+	for _, o := range r.Observed {
+		owners := o.GetOwnerReferences()
+		for i, owner := range owners {
+			if r.namesXR(owner) && (owner.UID == "" || r.XR.GetUID() == "") {
+				owners[i].UID = r.uid()
+				o.SetOwnerReferences(owners)
+			}
+		}
+	}
+}
+
+func (r *Request) namesXR(owner metav1.OwnerReference) bool {
+	return owner.Kind == r.XR.GetKind() && owner.Name == r.XR.GetName()
+}
+
+// world leaves out observed resources with no name, which cannot exist yet.
+func (r *Request) world() world {
+	w := world{xr: r.XR.DeepCopy(), observed: map[string]*unstructured.Unstructured{}}
+	w.xr.SetUID(r.uid())
+	w.xr.SetResourceVersion("999")
+	for name, o := range r.observed {
+		if o.GetName() != "" {
+			w.observed[name] = o.Unstructured
+		}
+	}
+	return w
+}
+
+func (w world) resources() []*unstructured.Unstructured {
+	var all []*unstructured.Unstructured
+	for _, name := range slices.Sorted(maps.Keys(w.observed)) {
+		all = append(all, w.observed[name])
+	}
+	return all
+}
+
+func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, error) {
+	xr := &composite.Unstructured{Unstructured: *w.xr.DeepCopy()}
+	if r.layout == compose.Legacy {
+		xr.Schema = composite.SchemaLegacy
+	}
+	out := &Outcome{XR: &xr.Unstructured, plan: &compose.Plan{}}
+	mark := func(c corev2.Condition) { xr.SetConditions(c.WithObservedGeneration(xr.GetGeneration())) }
+	if len(w.observed) > 0 {
+		if err := r.setRefs(out.XR, w.resources()); err != nil {
+			return nil, err
+		}
+	}
+	mark(xpv1.WatchCircuitClosed())
+	switch {
+	case meta.IsPaused(xr):
+		out.note("ReconciliationPaused", "Reconciliation is paused via the pause annotation")
+		mark(corev2.ReconcilePaused().WithMessage("Reconciliation (including deletion) is paused via the pause annotation"))
+		return out, nil
+	case meta.WasDeleted(xr):
+		mark(corev2.Deleting())
+		mark(corev2.ReconcileSuccess())
+		return out, nil
+	}
+	if err := r.selectComposition(out); err != nil {
+		return nil, err
+	}
+
+	objects := slices.Concat([]*unstructured.Unstructured{out.XR}, w.resources(), bodies(r.Required, r.Credentials))
+	required := &source{objects: objects, schemas: r.Schemas}
+	plan, err := compose.Composer{Run: run, Source: required, Secrets: &source{objects: objects}}.
+		Compose(ctx, compose.Input{XR: out.XR, Revision: r.revision, Observed: w.observed, Context: r.Context})
+	out.plan, out.Asked, out.Context = plan, required.asked, plan.Context
+	if err != nil {
+		failure := fmt.Errorf("cannot compose resources: %w", err)
+		out.Events = append(out.Events, compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: failure.Error()})
+		out.Events = append(out.Events, plan.Events()...)
+		mark(corev2.ReconcileError(failure))
+		setFunctionConditions(xr, plan)
+		return out, r.locate(err)
+	}
+	return out, r.conclude(out, xr, w)
+}
+
+func (o *Outcome) note(reason, format string, args ...any) {
+	o.Events = append(o.Events, compose.Event{Reason: reason, Message: fmt.Sprintf(format, args...)})
+}
+
+func (r *Request) setRefs(xr *unstructured.Unstructured, resources []*unstructured.Unstructured) error {
+	refs := make([]compose.Ref, len(resources))
+	for i, o := range resources {
+		refs[i] = compose.RefTo(o)
+	}
+	compose.SortRefs(refs)
+	dropNulls(xr.Object, r.layout.Path())
+	if r.layout.SetRefs(xr, refs) != nil {
+		return r.notAMap()
+	}
+	return nil
+}
+
+// dropNulls removes a null on a path, as the API server would: "spec:" with
+// nothing under it is one.
+func dropNulls(object map[string]any, path []string) {
+	for _, field := range path {
+		if object[field] == nil {
+			delete(object, field)
+		}
+		object, _ = object[field].(map[string]any)
+	}
+}
+
+func (r *Request) notAMap() error {
+	return r.XR.Errorf(r.layout.Path(), "the XR's spec or spec.crossplane is not a map; make it one")
+}
+
+func (r *Request) selectComposition(out *Outcome) error {
+	xr, name := out.XR, r.composition.Name
+	if before, _, _ := unstructured.NestedString(xr.Object, r.layout.Path("compositionRef", "name")...); before != name {
+		out.note("SelectComposition", "Successfully selected composition: %s", name)
+	}
+	dropNulls(xr.Object, r.layout.Path())
+	if unstructured.SetNestedField(xr.Object, map[string]any{"name": name}, r.layout.Path("compositionRef")...) != nil {
+		return r.notAMap()
+	}
+	if xr.GetLabels()[xcrd.LabelKeyNamePrefixForComposed] == "" {
+		meta.AddLabels(xr, map[string]string{xcrd.LabelKeyNamePrefixForComposed: xr.GetName()})
+	}
+	secret := at("spec", "writeConnectionSecretToRef")
+	_, named, _ := unstructured.NestedFieldNoCopy(xr.Object, secret...)
+	if ns := r.revision.WriteConnectionSecretsToNamespace; ns != nil && !named && r.layout == compose.Legacy {
+		return unstructured.SetNestedField(xr.Object, map[string]any{"name": string(xr.GetUID()), "namespace": *ns}, secret...)
+	}
+	return nil
+}
+
+// conclude fills in the outcome of a plan that is complete.
+func (r *Request) conclude(out *Outcome, before *composite.Unstructured, w world) error {
+	plan := out.plan
+	out.Events = append(out.Events, plan.Events()...)
+	dropped := maps.Clone(w.observed)
+	for _, resource := range plan.Resources {
+		delete(dropped, resource.Name)
+		out.Composed = append(out.Composed, resource.Object)
+		if resource.Ready != fnv1.Ready_READY_TRUE {
+			out.note(compose.ReasonCompose, "Composed resource %q is not yet ready", resource.Name)
+		}
+	}
+	for _, o := range (world{observed: dropped}).resources() {
+		if metav1.GetControllerOf(o) != nil {
+			out.Deleted = append(out.Deleted, o)
+		}
+	}
+
+	xr := composite.New(composite.WithSchema(before.Schema))
+	out.XR = &xr.Unstructured
+	setIdentity(out.XR, &before.Unstructured)
+	if status, ok := plan.Composite["status"].(map[string]any); ok {
+		xr.Object["status"] = runtime.DeepCopyJSON(status)
+	}
+	xr.SetConditions(apply.Conditions(&before.Unstructured)...)
+	setFunctionConditions(xr, plan)
+	xr.SetConditions(corev2.ReconcileSuccess(), plan.Ready())
+	return r.setRefs(out.XR, out.Composed)
+}
+
+func setFunctionConditions(xr *composite.Unstructured, plan *compose.Plan) {
+	for _, c := range plan.Conditions {
+		xr.SetConditions(c.Condition)
+		if c.ForClaim {
+			_ = xr.SetClaimConditionTypes(c.Type) // It refuses only system types, of which a plan has none.
+		}
+	}
+}

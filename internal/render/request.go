@@ -1,0 +1,245 @@
+// Package render composes an XR from files instead of a cluster, with the same
+// composer as the controller, and says what would happen there.
+package render
+
+import (
+	"cmp"
+	"encoding/base64"
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	"google.golang.org/protobuf/types/known/structpb"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/render/manifest"
+)
+
+const argumentOrder = "the arguments are XR COMPOSITION FUNCTIONS"
+
+// Inputs are what a render is given.
+type Inputs struct {
+	XR, Composition *manifest.Object
+	// XRD may be nil.
+	XRD *manifest.Object
+
+	Observed, Required, Credentials []*manifest.Object
+	// Schemas are OpenAPI v3 documents.
+	Schemas []*manifest.Object
+
+	// Context, if set, is the context that the first step sees.
+	Context *structpb.Struct
+}
+
+// A Request is inputs that make sense together.
+type Request struct {
+	Inputs
+
+	composition *v1.Composition
+	revision    *v1.CompositionRevisionSpec
+	xrd         *xpv1.CompositeResourceDefinition
+	layout      compose.Layout
+	observed    map[string]*manifest.Object
+}
+
+// NewRequest checks inputs, and stores their Secrets as an API server would.
+func NewRequest(in Inputs) (*Request, error) {
+	r := &Request{Inputs: in}
+	for _, check := range []func() error{r.readXR, r.readComposition, r.readXRD, r.readSecrets, r.readObserved, r.readRequired} {
+		if err := check(); err != nil {
+			return nil, err
+		}
+	}
+	return r, nil
+}
+
+func at(path ...string) []string { return path }
+
+func isKind(o *manifest.Object, group, kind string) bool {
+	return o.GroupVersionKind().Group == group && o.GetKind() == kind
+}
+
+func (r *Request) readXR() error {
+	if g := r.XR.GroupVersionKind().Group; g == xpv1.Group || g == "pkg.crossplane.io" || g == "ops.crossplane.io" {
+		return r.XR.Errorf(at("kind"), "%s is not a composite resource; %s", r.XR, argumentOrder)
+	}
+	return r.XR.Require("apiVersion", "kind", "metadata.name")
+}
+
+func (r *Request) readComposition() error {
+	o := r.Composition
+	if o.GetKind() != xpv1.CompositionKind {
+		return o.Errorf(at("kind"), "%s is not a Composition; %s", o, argumentOrder)
+	}
+	if want := xpv1.SchemeGroupVersion.String(); o.GetAPIVersion() != want {
+		return o.Errorf(at("apiVersion"), "the Composition's apiVersion is %q; make it %s", o.GetAPIVersion(), want)
+	}
+	r.composition = &v1.Composition{}
+	if err := o.Decode(r.composition); err != nil {
+		return err
+	}
+	r.revision = &r.composition.NewRevision(1).Spec
+
+	if ref := r.revision.CompositeTypeRef; ref.APIVersion != r.XR.GetAPIVersion() || ref.Kind != r.XR.GetKind() {
+		return o.Errorf(at("spec", "compositeTypeRef"), "compositeTypeRef is kind %q of %q, but the XR at %s is kind %q of %q; make them match",
+			ref.Kind, ref.APIVersion, r.XR.Position("kind"), r.XR.GetKind(), r.XR.GetAPIVersion())
+	}
+	switch mode := r.revision.EffectiveMode(); {
+	case mode == v1.ModeResources:
+		return nil
+	case mode != v1.ModePipeline:
+		return o.Errorf(at("spec", "mode"), "the mode is %q; make it %s", mode, v1.ModePipeline)
+	case len(r.revision.Pipeline) == 0:
+		return o.Errorf(at("spec", "pipeline"), "spec.pipeline has no steps; add one")
+	}
+	for i := range r.revision.Pipeline {
+		if err := r.checkStep(i); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func stepPath(i int, fields ...string) []string {
+	return append(at("spec", "pipeline", strconv.Itoa(i)), fields...)
+}
+
+// checkStep refuses what the Composition's CRD would.
+func (r *Request) checkStep(i int) error {
+	o, steps := r.Composition, r.revision.Pipeline
+	step := steps[i]
+	if first := r.stepIndex(step.Step); first < i {
+		return o.Errorf(stepPath(i, "step"), "step %q is also at %s; rename one", step.Step, o.Position(stepPath(first, "step")...))
+	}
+	if step.Step == "" {
+		return o.Errorf(stepPath(i), "this step has no name; set its step field")
+	}
+	if compose.FunctionOf(step) == "" {
+		return o.Errorf(stepPath(i, "functionRef"), "step %q has no functionRef.name; set it to the name of a Function", step.Step)
+	}
+	if step.Input != nil && len(step.Input.Raw) > 0 && step.Input.Raw[0] != '{' {
+		return o.Errorf(stepPath(i, "input"), "the input of step %q is not a map; write an object with apiVersion and kind", step.Step)
+	}
+	for j, c := range step.Credentials {
+		path := stepPath(i, "credentials", strconv.Itoa(j))
+		if slices.ContainsFunc(step.Credentials[:j], func(other xpv1.FunctionCredentials) bool { return other.Name == c.Name }) {
+			return o.Errorf(path, "step %q has the credentials %q twice; rename one", step.Step, c.Name)
+		}
+		if c.Source == xpv1.FunctionCredentialsSourceSecret && c.SecretRef == nil {
+			return o.Errorf(path, "the credentials %q have the source Secret but no secretRef; add one", c.Name)
+		}
+	}
+	return nil
+}
+
+func (r *Request) stepIndex(name string) int {
+	return slices.IndexFunc(r.revision.Pipeline, func(s xpv1.PipelineStep) bool { return s.Step == name })
+}
+
+// locate puts the position of its step before a fatal result.
+func (r *Request) locate(err error) error {
+	if fatal, ok := errors.AsType[*compose.FatalError](err); ok {
+		return r.Composition.Errorf(stepPath(r.stepIndex(fatal.Step)), "%w", err)
+	}
+	return err
+}
+
+func (r *Request) readSecrets() error {
+	for _, o := range r.Credentials {
+		o.SetKind(cmp.Or(o.GetKind(), "Secret"))
+		o.SetAPIVersion(cmp.Or(o.GetAPIVersion(), "v1"))
+		if !apply.IsSecret(o.Unstructured) {
+			return o.Errorf(at("kind"), "%s is not a v1 Secret; give only Secrets as credentials", o)
+		}
+	}
+	for _, o := range slices.Concat(r.Credentials, r.Required, r.Observed) {
+		if !apply.IsSecret(o.Unstructured) {
+			continue
+		}
+		var secret struct {
+			Data       map[string]string `json:"data"`
+			StringData map[string]string `json:"stringData"`
+		}
+		if err := o.Decode(&secret); err != nil {
+			return err
+		}
+		for _, key := range slices.Sorted(maps.Keys(secret.Data)) {
+			if _, err := base64.StdEncoding.DecodeString(secret.Data[key]); err != nil {
+				return o.Errorf(at("data", key), "data.%s is not base64; encode it, or move it to stringData", key)
+			}
+		}
+		if len(secret.StringData) > 0 {
+			stored := o.DeepCopy()
+			apply.Normalize(stored)
+			o.Object["data"] = stored.Object["data"]
+			delete(o.Object, "stringData")
+		}
+	}
+	return nil
+}
+
+func resourceName(o *unstructured.Unstructured) string {
+	return o.GetAnnotations()[xcrd.AnnotationKeyCompositionResourceName]
+}
+
+// readObserved also takes a render's own output, of which it keeps the
+// composed resources.
+func (r *Request) readObserved() error {
+	r.observed = make(map[string]*manifest.Object, len(r.Observed))
+	var composed []*manifest.Object
+	for _, o := range r.Observed {
+		if o.GetAPIVersion() == outputAPIVersion || r.isXR(o.Unstructured) {
+			continue
+		}
+		if err := o.Require("apiVersion", "kind"); err != nil {
+			return err
+		}
+		name, path := resourceName(o.Unstructured), at("metadata", "annotations", xcrd.AnnotationKeyCompositionResourceName)
+		if name == "" {
+			return o.Errorf(path, "observed %s lacks the annotation %s; set it to the name that the pipeline gives the resource", o, path[2])
+		}
+		if other := r.observed[name]; other != nil {
+			return o.Errorf(path, "the composed resource %q is also observed at %s; keep one", name, other.Position(path...))
+		}
+		r.observed[name], composed = o, append(composed, o)
+	}
+	r.Observed = composed
+	return nil
+}
+
+func (r *Request) isXR(o *unstructured.Unstructured) bool {
+	return compose.RefTo(o).Identity() == compose.RefTo(r.XR.Unstructured).Identity()
+}
+
+func (r *Request) readRequired() (err error) {
+	if r.Required, err = distinct(r.Required); err != nil {
+		return err
+	}
+	r.Credentials, err = distinct(r.Credentials)
+	return err
+}
+
+// distinct drops exact repeats, as when two flags name one file.
+func distinct(objects []*manifest.Object) ([]*manifest.Object, error) {
+	seen := make(map[compose.Ref]*manifest.Object, len(objects))
+	var kept []*manifest.Object
+	for _, o := range objects {
+		if err := o.Require("apiVersion", "kind"); err != nil {
+			return nil, err
+		}
+		ref := compose.RefTo(o.Unstructured)
+		switch other := seen[ref]; {
+		case other == nil || ref.Name == "":
+			seen[ref], kept = o, append(kept, o)
+		case !apply.Equal(o.Object, other.Object):
+			return nil, o.Errorf(at("metadata", "name"), "%s is also at %s, with other content; keep one", o, other.Position("metadata", "name"))
+		}
+	}
+	return kept, nil
+}
