@@ -11,9 +11,9 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 )
 
-// bookkeeping are the fields of an XR's status that core keeps. They are
+// Bookkeeping are the fields of an XR's status that core keeps. They are
 // compared by value alone, because upstream writes them under another manager.
-var bookkeeping = []string{"conditions", "claimConditionTypes", "connectionDetails", "lastHandledReconcileAt"}
+var Bookkeeping = []string{"conditions", "claimConditionTypes", "connectionDetails", "lastHandledReconcileAt"}
 
 // A Status is the next status of an XR. It starts as what we last applied, so
 // that nothing is removed by being left out.
@@ -76,11 +76,11 @@ func (s *Status) Conditions() []corev2.Condition { return slices.Clone(s.conditi
 func (s *Status) SetFields(status map[string]any) {
 	fields := map[string]any{}
 	for key, v := range status {
-		if !slices.Contains(bookkeeping, key) {
+		if !slices.Contains(Bookkeeping, key) {
 			fields[key] = v
 		}
 	}
-	for _, key := range bookkeeping {
+	for _, key := range Bookkeeping {
 		if v, ok := s.fields[key]; ok {
 			fields[key] = v
 		}
@@ -139,9 +139,9 @@ func (s *Status) index(t corev2.ConditionType) int {
 // from the live XR.
 func (s *Status) Fields() (*unstructured.Unstructured, Diff) {
 	w := &walker{at: []step{{field: "status"}}}
-	w.fields(s.fields, child(s.xr.Object, "status"), s.owners, bookkeeping...)
+	w.fields(s.fields, child(s.xr.Object, "status"), s.owners, Bookkeeping...)
 	fields := maps.Clone(s.fields)
-	maps.DeleteFunc(fields, func(key string, _ any) bool { return slices.Contains(bookkeeping, key) })
+	maps.DeleteFunc(fields, func(key string, _ any) bool { return slices.Contains(Bookkeeping, key) })
 	return &unstructured.Unstructured{Object: map[string]any{"status": fields}}, w.done()
 }
 

@@ -45,6 +45,9 @@ func Setup(mgr ctrl.Manager, o Options) error {
 	if err != nil {
 		return err
 	}
+	if err := setupComposition(mgr, hub, o); err != nil {
+		return err
+	}
 	if o.Usages {
 		if err := usage.Setup(mgr, hub, usage.Options{RestrictNamespacedEvents: o.RestrictNamespacedEvents, WatchNamespace: o.WatchNamespace}); err != nil {
 			return err

@@ -184,11 +184,11 @@ func (r reading) notice(now time.Time) {
 }
 
 // Wrote reports a write. Its changes are those that took effect, and result is
-// the object afterwards, or nil if it is gone or the subject is not an object.
+// the object afterwards. It is nil if the write only added or removed a member,
+// or if the subject is not an object.
 func (p *Pass) Wrote(w Write, result *unstructured.Unstructured) {
 	h := p.history(w.Subject)
-	isObject := w.Subject.Part == PartResource || w.Subject.Part == PartStatus
-	if isObject {
+	if result != nil {
 		h.delta += h.see(w.Subject, result)
 	}
 	var repaired bool
@@ -204,7 +204,7 @@ func (p *Pass) Wrote(w Write, result *unstructured.Unstructured) {
 		p.record(r)
 		h.keep(c.Path, r.field)
 	}
-	if !isObject && len(w.Changes) > 0 {
+	if result == nil && len(w.Changes) > 0 {
 		if h.delta++; repaired {
 			h.delta++ // What was undone was a generation too.
 		}

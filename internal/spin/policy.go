@@ -106,7 +106,9 @@ func (ps *Policies) Set(name string, p *Policy) {
 	if p != nil {
 		next = append(next, p)
 	}
-	slices.SortFunc(next, func(a, b *Policy) int { return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.name, b.name)) })
+	slices.SortFunc(next, func(a, b *Policy) int {
+		return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.name, b.name))
+	})
 	ps.ordered = next
 }
 

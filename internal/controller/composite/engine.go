@@ -1,0 +1,45 @@
+// Package composite runs one controller for each pair of XR kind and
+// Composition. A controller watches what its XRs compose or require, and makes
+// a pass over an XR only when something that the last pass read has changed.
+package composite
+
+import (
+	"time"
+
+	"github.com/go-logr/logr"
+	"golang.org/x/time/rate"
+
+	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/events"
+	"github.com/stillplane/stillplane/internal/queue"
+	"github.com/stillplane/stillplane/internal/spin"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// TopicPolicies is published when a DampingPolicy changes.
+const TopicPolicies = "policies"
+
+// An Engine is what the controllers of all pairs share.
+type Engine struct {
+	Hub       *watch.Hub
+	Catalog   selector.Catalog
+	Functions *Functions
+	Schemas   *Schemas
+	Policies  *spin.Policies
+	Events    *events.Recorder
+	Metrics   *Metrics
+	Log       logr.Logger
+
+	// Scheduler bounds the passes under way, and Limiter those per second.
+	Scheduler *queue.Scheduler
+	Limiter   *rate.Limiter
+
+	// Identity is core's user name, for messages about permissions.
+	Identity string
+
+	// SyncInterval is the least time from an XR's last pass to its audit. Zero
+	// turns audits off.
+	SyncInterval    time.Duration
+	MinPollInterval time.Duration
+	FunctionTTL     string
+}

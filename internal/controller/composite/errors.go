@@ -1,0 +1,101 @@
+package composite
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// A composeError is a failure to observe, plan or write the composed resources.
+type composeError struct{ error }
+
+func composing(err error) error { return composeError{err} }
+
+func (e composeError) Error() string { return "cannot compose resources: " + e.error.Error() }
+func (e composeError) Unwrap() error { return e.error }
+
+// An unsyncedError reports resources that were refused for their own faults,
+// while the rest of the plan went ahead.
+type unsyncedError struct {
+	names []string
+	first error
+}
+
+func (e unsyncedError) Error() string {
+	return fmt.Sprintf("Unsynced resources: %s: %v", compose.List(e.names), e.first)
+}
+
+// A controlledError means that another owner has the object.
+type controlledError string
+
+func (e controlledError) Error() string { return string(e) }
+
+func (p *pass) checkController(o *unstructured.Unstructured) error {
+	c := p.foreignController(o)
+	if c == nil {
+		return nil
+	}
+	return controlledError(fmt.Sprintf("%s %q is already controlled by %s %q; compose it in one place only, or give it another name", o.GetKind(), o.GetName(), c.Kind, c.Name))
+}
+
+// A permissionError means that RBAC does not let core do something.
+type permissionError string
+
+func (e permissionError) Error() string { return string(e) }
+
+// explain rewrites a refusal by RBAC so that it says what to grant.
+func (p *pass) explain(err error, inf *watch.Informer, namespace string, verbs ...string) error {
+	// Admission and quotas answer Forbidden too, in other words.
+	if !apierrors.IsForbidden(err) || !strings.Contains(err.Error(), " cannot ") || !strings.Contains(err.Error(), " in API group ") {
+		return err
+	}
+	m := inf.Mapping()
+	where := ""
+	if namespace != "" && m.Namespaced && verbs[0] != "list" {
+		where = " in namespace " + namespace
+	}
+	return permissionError(fmt.Sprintf("%s is not allowed to %v resource %s/%s%s (forbidden); grant that in a ClusterRole labelled rbac.crossplane.io/aggregate-to-crossplane: \"true\"",
+		p.Identity, verbs, m.Resource.GroupResource(), m.Resource.Version, where))
+}
+
+// failures sums up the tasks that failed, or returns nil.
+func (p *pass) failures() error {
+	var unsynced unsyncedError
+	var fatal error
+	for _, t := range p.tasks {
+		if t.err == nil {
+			continue
+		}
+		if errors.Is(t.err, errStale) {
+			return errStale
+		}
+		err := fmt.Errorf("cannot apply composed resource %q: %w", t.Name, t.err)
+		if _, controlled := errors.AsType[controlledError](err); controlled || apierrors.IsInvalid(err) {
+			if unsynced.names = append(unsynced.names, t.Name); unsynced.first == nil {
+				unsynced.first = err
+			}
+			p.warn(compose.ReasonCompose, err.Error())
+		} else if fatal == nil {
+			fatal = composing(err)
+		}
+	}
+	if fatal == nil && unsynced.first != nil {
+		return unsynced
+	}
+	return fatal
+}
+
+// eventFor returns the Warning that goes with a failed pass.
+func eventFor(err error) compose.Event {
+	e := compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: err.Error()}
+	if denied, ok := errors.AsType[permissionError](err); ok {
+		e.Reason, e.Message = "RoleBasedAccessControl", denied.Error()
+	}
+	return e
+}

@@ -1,0 +1,106 @@
+package composite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// An observation is the state of what an XR refers to.
+type observation struct {
+	// refs are the XR's. referred has the same, as a set.
+	refs     []compose.Ref
+	referred map[compose.Identity]bool
+
+	// found are the referred objects that exist and that no other controls.
+	found  []found
+	byName map[string]*unstructured.Unstructured
+}
+
+type found struct {
+	name     string
+	object   *unstructured.Unstructured
+	informer *watch.Informer
+}
+
+func composedKey(gvk schema.GroupVersionKind) watch.Key {
+	return watch.Key{GVK: gvk, Label: xcrd.LabelKeyNamePrefixForComposed}
+}
+
+func (p *pass) observe(ctx context.Context) (*observation, error) {
+	o := &observation{refs: p.kind.layout.Refs(p.live), referred: map[compose.Identity]bool{}, byName: map[string]*unstructured.Unstructured{}}
+	// A tool that replaces the whole XR wipes its refs. Believing that would
+	// show the functions an XR with no resources.
+	if len(o.refs) == 0 {
+		o.refs = p.memory.refs
+	}
+	for _, ref := range o.refs {
+		if ref.Name == "" || o.referred[ref.Identity()] {
+			continue
+		}
+		o.referred[ref.Identity()] = true
+		object, inf, err := p.get(ctx, ref)
+		if err != nil {
+			return nil, fmt.Errorf("cannot observe %s %q: %w", ref.Kind, ref.Name, err)
+		}
+		if object == nil || p.foreignController(object) != nil {
+			continue
+		}
+		name := xcrd.GetCompositionResourceName(object)
+		if name == "" {
+			if name = p.rememberedName(object.GetUID()); name == "" {
+				return nil, fmt.Errorf("%s %q has no annotation %s; restore it, or remove the object from this XR's resourceRefs",
+					ref.Kind, ref.Name, xcrd.AnnotationKeyCompositionResourceName)
+			}
+		}
+		o.found = append(o.found, found{name, object, inf})
+		// Two share a name while one of another kind takes the older's place.
+		if other := o.byName[name]; other == nil || other.GetCreationTimestamp().Time.Before(object.GetCreationTimestamp().Time) {
+			o.byName[name] = object
+		}
+	}
+	return o, nil
+}
+
+// get reads a referred object, in another version if the ref's is gone.
+func (p *pass) get(ctx context.Context, ref compose.Ref) (*unstructured.Unstructured, *watch.Informer, error) {
+	inf, err := p.deps.Use(ctx, composedKey(ref.GVK()))
+	if unknown, ok := errors.AsType[*watch.UnknownKindError](err); ok {
+		if unknown.Served == "" {
+			return nil, nil, nil // A kind's objects go with its CRD.
+		}
+		inf, err = p.deps.Use(ctx, composedKey(ref.GVK().GroupKind().WithVersion(unknown.Served)))
+	}
+	if err != nil {
+		return nil, nil, p.explain(err, inf, ref.Namespace, "list", "watch")
+	}
+	object, err := p.deps.Get(ctx, inf, types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name})
+	return object, inf, p.explain(err, inf, ref.Namespace, "get")
+}
+
+// rememberedName lets a removed annotation be repaired like any other drift.
+func (p *pass) rememberedName(uid types.UID) string {
+	for name, m := range p.memory.resources {
+		if m.uid == uid {
+			return name
+		}
+	}
+	return ""
+}
+
+// foreignController returns an object's controller, unless that is this XR.
+func (p *pass) foreignController(o *unstructured.Unstructured) *metav1.OwnerReference {
+	if c := metav1.GetControllerOfNoCopy(o); c != nil && c.UID != p.live.GetUID() {
+		return c
+	}
+	return nil
+}

@@ -1,0 +1,110 @@
+package composite
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+)
+
+// The TTL policies, for --function-ttl and AnnotationFunctionTTL.
+const (
+	ttlExplicit = "explicit"
+	ttlAlways   = "always"
+	ttlNever    = "never"
+)
+
+// AnnotationFunctionTTL, on a Composition, overrides --function-ttl.
+const AnnotationFunctionTTL = "crossplane.io/function-ttl"
+
+// sdkTTL is what the function SDKs put on every response, asked or not.
+const sdkTTL = time.Minute
+
+// A pacer remembers what decides when a settled XR runs again.
+type pacer struct {
+	// output is a digest of the last plan.
+	output uint64
+	// readsOutside is set once an audit has seen the pipeline change its mind.
+	readsOutside bool
+}
+
+func (p *pass) ttlPolicy() string {
+	annotations := p.selection.Revision.Annotations
+	if c := p.selection.Composition; c != nil {
+		annotations = c.Annotations
+	}
+	return cmp.Or(annotations[AnnotationFunctionTTL], p.FunctionTTL)
+}
+
+// interval is the time to the next pass that a user has asked for, or zero.
+func (p *pass) interval() time.Duration {
+	var least time.Duration
+	consider := func(d time.Duration) {
+		if d > 0 && (least == 0 || d < least) {
+			least = d
+		}
+	}
+	if d, ok := meta.GetPollInterval(p.live); ok {
+		consider(d)
+	}
+	policy := p.ttlPolicy()
+	for _, s := range p.plan.Steps {
+		if policy != ttlNever && (s.TTL != sdkTTL || policy == ttlAlways || p.memory.readsOutside) {
+			consider(s.TTL)
+		}
+	}
+	if least == 0 {
+		return 0
+	}
+	return max(least, p.MinPollInterval)
+}
+
+func (p *pass) isAudit() bool {
+	r := p.rung
+	return r[alarmAudit] && !p.changed && !r[alarmFollowUp] && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping]
+}
+
+// audit compares the plan with the last one. It is called for every plan.
+func (p *pass) audit() {
+	output := apply.Hash(p.plan.Composite["status"])
+	for _, r := range p.plan.Resources {
+		output = apply.Mix(output, apply.Hash([]any{r.Object.Object, int64(r.Ready)}))
+	}
+	m, policy := &p.memory.pacer, p.ttlPolicy()
+	if policy != ttlExplicit && policy != ttlAlways && policy != ttlNever {
+		p.warn("FunctionTTL", fmt.Sprintf("The Composition's annotation %s is %q, which is taken as %s; use %s, %s or %s",
+			AnnotationFunctionTTL, policy, ttlExplicit, ttlExplicit, ttlAlways, ttlNever))
+	}
+	if p.isAudit() && output != m.output && !m.readsOutside && policy != ttlAlways && policy != ttlNever {
+		m.readsOutside = true
+		p.warn("FunctionTTL", fmt.Sprintf("The pipeline answered differently to unchanged inputs, so it reads outside state, and its TTL is now honoured. "+
+			"To make that so from the start, annotate the Composition with %s: %s", AnnotationFunctionTTL, ttlAlways))
+	}
+	m.output = output
+}
+
+func (p *pass) warn(reason, message string) {
+	p.events = append(p.events, compose.Event{Warning: true, Reason: reason, Message: message})
+}
+
+// pace sets the alarms after a pass that succeeded.
+func (p *pass) pace(now time.Time) {
+	if p.isAudit() {
+		p.pair.metrics.repairs.Add(float64(p.writes.Load()))
+	}
+	if p.followUp {
+		p.next[alarmFollowUp] = now.Add(gather)
+	}
+	// The jitter is all early: what a TTL guards may have expired after it.
+	if d := p.interval(); d > 0 {
+		p.next[alarmTTL] = now.Add(max(d-rand.N(d/10+1), p.MinPollInterval))
+	}
+	if d := p.SyncInterval; d > 0 {
+		p.next[alarmAudit] = now.Add(d + rand.N(d))
+	}
+}

@@ -1,0 +1,250 @@
+package composite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"sync/atomic"
+	"time"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/spin"
+)
+
+const (
+	passTimeout  = 2 * time.Minute
+	writeTimeout = time.Minute
+)
+
+var (
+	errTimeout = fmt.Errorf("the pass took longer than %s", passTimeout)
+
+	// errStale ends a pass whose view has been overtaken. Nobody is told.
+	errStale = errors.New("an object changed during the pass")
+)
+
+// A memory is what one pass leaves for the next. Losing it costs a few
+// requests, never a wrong result.
+type memory struct {
+	uid types.UID
+	// basis is a digest of the XR and the selection that the last pass ended on.
+	basis uint64
+
+	refs      []compose.Ref
+	resources map[string]*resourceMemory
+	status    apply.Memory
+	hints     map[string]*fnv1.Requirements
+
+	// failures, conflicts and idle count passes running that ended so.
+	failures, conflicts, idle int
+	retry                     time.Time
+
+	reporter
+	pacer
+	damper
+}
+
+// A pass brings one XR in line with its Composition: observe, decide, write.
+type pass struct {
+	*Engine
+	*xr
+	turn
+
+	// live is the XR as stored. selected is the XR that functions see, which
+	// differs while the selector's write is held.
+	live, selected *unstructured.Unstructured
+	selection      *selector.Selection
+	// changed is set if the pass has another cause than an alarm.
+	changed bool
+
+	source   *source
+	observed *observation
+	plan     *compose.Plan
+	tasks    []*task
+	history  *spin.Pass
+
+	// confirmed is set once the API server has vouched for live in this pass.
+	confirmed bool
+	// complete is set once the pass has read and reviewed all there is.
+	complete bool
+	followUp bool
+	writes   atomic.Int32
+	events   []compose.Event
+	next     [alarms]time.Time
+}
+
+func (x *xr) reconcile(t turn) {
+	p := &pass{Engine: x.kind.engine, xr: x, turn: t}
+	if !p.begin() {
+		return
+	}
+	began := time.Now()
+	x.kind.metrics.active.Inc()
+	defer x.kind.metrics.active.Dec()
+	ctx, cancel := context.WithTimeoutCause(t.ctx, passTimeout, errTimeout)
+	defer cancel()
+
+	err := p.guard(func() error { return p.run(ctx) })
+	if t.ctx.Err() == nil && !errors.Is(err, errStale) && !selector.Premature(err, x.memory.failures) {
+		err = p.guard(func() error { return p.report(t.ctx, err) })
+	}
+	p.finish(err, time.Since(began))
+}
+
+func (p *pass) run(ctx context.Context) (err error) {
+	if err := p.Limiter.Wait(ctx); err != nil {
+		return errStale
+	}
+	if err := p.checkRevision(); err != nil {
+		return err
+	}
+	if p.observed, err = p.observe(ctx); err != nil {
+		return composing(err)
+	}
+	if err := p.compose(ctx); err != nil {
+		return composing(err)
+	}
+	p.track()
+	if err := p.decide(ctx); err != nil {
+		return composing(err)
+	}
+	return p.write(ctx)
+}
+
+// guard keeps a bug that one XR meets from stopping all the others.
+func (p *pass) guard(step func() error) (err error) {
+	defer func() {
+		if r := recover(); r != nil {
+			err = errors.New("internal error; see the log of Crossplane core")
+			p.kind.log.Error(fmt.Errorf("%v", r), "Recovered from a panic", "xr", p.name, "stack", string(debug.Stack()))
+		}
+	}()
+	return step()
+}
+
+// begin reports whether there is a pass to make.
+func (p *pass) begin() bool {
+	m := &p.memory
+	if p.live = p.kind.XRs.Cached(p.name); p.live == nil || meta.WasDeleted(p.live) || meta.IsPaused(p.live) {
+		m.basis = 0
+		return false
+	}
+	// Composing now would put a new spec to an old revision. The selector is
+	// due to run, and will hand the XR back.
+	var err error
+	p.selection, err = p.Catalog.Select(p.ctx, p.kind.xrd.Load(), p.live)
+	if err != nil || p.selection.Patch != nil && !p.assignment.Held || p.selection.CompositionName != p.pair.composition {
+		m.basis = 0
+		return false
+	}
+	if m.uid != p.live.GetUID() {
+		*m = memory{uid: p.live.GetUID()}
+	}
+
+	p.changed = m.basis != p.basis() || p.deps.Dirty()
+	r := p.rung
+	if !p.changed && !r[alarmFollowUp] && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping] && !r[alarmAudit] {
+		if !r[alarmFlush] || p.flush(p.ctx) {
+			return false
+		}
+	}
+	p.deps.Begin()
+	p.selected = p.selection.Patched(p.live)
+	p.source = newSource(p)
+	return true
+}
+
+// basis covers all that a pass depends on apart from its Subscriber.
+func (p *pass) basis() uint64 {
+	return apply.Hash([]any{
+		p.live.GetResourceVersion(), int64(apply.Content(p.live.Object) >> 16), p.kind.xrd.Load().Generation,
+		p.selection.Revision.Name, p.selection.Revision.ResourceVersion, p.ttlPolicy(), summarize(p.assignment.Episodes),
+	})
+}
+
+func (p *pass) checkRevision() error {
+	rev := p.selection.Revision
+	const format = "selected CompositionRevision %s does not have a valid function pipeline: %s"
+	switch c := rev.GetCondition(xpv1.TypeValidPipeline); c.Status {
+	case corev1.ConditionTrue:
+		return nil
+	case corev1.ConditionFalse:
+		return fmt.Errorf(format, rev.Name, c.Message)
+	default:
+		return selector.TooSoonError(fmt.Sprintf(format, rev.Name, "pipeline status unknown"))
+	}
+}
+
+func (p *pass) compose(ctx context.Context) (err error) {
+	in := compose.Input{XR: p.selected, Revision: &p.selection.Revision.Spec, Observed: p.observed.byName, Hints: p.memory.hints}
+	p.plan, err = compose.Composer{Run: p.call, Source: p.source}.Compose(ctx, in)
+	p.events = append(p.events, p.plan.Events()...)
+	if err != nil {
+		return err
+	}
+	p.source.input = in
+	p.memory.hints = nil
+	for _, s := range p.plan.Steps {
+		if s.Requirements != nil {
+			if p.memory.hints == nil {
+				p.memory.hints = map[string]*fnv1.Requirements{}
+			}
+			p.memory.hints[s.Name] = s.Requirements
+		}
+	}
+	return nil
+}
+
+func (p *pass) call(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (rsp *fnv1.RunFunctionResponse, err error) {
+	p.deps.Follow(functionTopic(function))
+	if waitErr := p.slot.Call(ctx, function, func() { rsp, err = p.Functions.call(ctx, function, req) }); waitErr != nil {
+		return nil, fmt.Errorf("function %q is too busy with other XRs: %w", function, waitErr)
+	}
+	return rsp, err
+}
+
+// finish sets the alarms and the metrics.
+func (p *pass) finish(err error, took time.Duration) {
+	m, now, result := &p.memory, time.Now(), resultSuccess
+	m.basis = p.basis()
+	if m.idle++; p.writes.Load() > 0 {
+		m.idle = 0
+	}
+	switch {
+	case p.ctx.Err() != nil:
+		result, m.basis = resultCancelled, 0
+	case errors.Is(err, errStale):
+		result = resultConflict
+		p.next[alarmRetry] = now.Add(min(gather<<min(m.conflicts, 8), time.Second))
+		m.conflicts++
+	case err != nil:
+		result = resultError
+		p.kind.log.V(1).Info("Cannot compose; will retry", "xr", p.name, "error", p.redact(err.Error()))
+		// Passes that events cause must not put the retry off.
+		if p.next[alarmRetry] = m.retry; p.rung[alarmRetry] || !m.retry.After(now) {
+			p.next[alarmRetry] = now.Add(selector.Backoff(m.failures))
+			m.failures++
+		}
+		m.retry, m.conflicts = p.next[alarmRetry], 0
+	default:
+		m.failures, m.conflicts, m.retry = 0, 0, time.Time{}
+		p.pace(now)
+	}
+	if p.complete {
+		p.deps.Settle()
+	}
+	p.endHistory()
+	p.gauges.set(p.pair.metrics, p.deps.Keys(), m.episodes)
+	p.pair.metrics.passed(result, took)
+	p.schedule(p.next, m.idle)
+}

@@ -1,0 +1,73 @@
+package composite
+
+import (
+	"cmp"
+	"encoding/base64"
+	"fmt"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/events"
+)
+
+// Shorter values, such as "true" or a port, turn up in messages by chance.
+const minSecretLength = 6
+
+// redact makes a message fit to publish. Functions and the API server both
+// quote values in their errors, and some of those come from Secrets.
+func (p *pass) redact(message string) string {
+	if message == "" {
+		return ""
+	}
+	var values []string
+	add := func(objects ...*unstructured.Unstructured) {
+		for _, o := range objects {
+			if apply.IsSecret(o) {
+				values = append(values, secretValues(o)...)
+			}
+		}
+	}
+	for _, objects := range p.source.resources {
+		add(objects...)
+	}
+	if p.observed != nil {
+		for _, f := range p.observed.found {
+			add(f.object)
+		}
+	}
+	if p.plan != nil {
+		for _, r := range p.plan.Resources {
+			add(r.Object)
+		}
+		for _, v := range p.plan.ConnectionDetails {
+			values = append(values, string(v))
+		}
+	}
+	// The longest goes first, or a value inside it would leave the rest showing.
+	slices.SortFunc(values, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
+	for _, v := range values {
+		if v = strings.TrimSpace(v); len(v) >= minSecretLength {
+			message = strings.ReplaceAll(message, v, "[redacted]")
+		}
+	}
+	return events.Shorten(message)
+}
+
+// secretValues returns a Secret's values, both encoded and not.
+func secretValues(secret *unstructured.Unstructured) []string {
+	var values []string
+	for _, field := range []string{"data", "stringData"} {
+		entries, _ := secret.Object[field].(map[string]any)
+		for _, v := range entries {
+			text := fmt.Sprint(v)
+			values = append(values, text)
+			if plain, err := base64.StdEncoding.DecodeString(text); err == nil {
+				values = append(values, string(plain))
+			}
+		}
+	}
+	return values
+}

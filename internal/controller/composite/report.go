@@ -1,0 +1,257 @@
+package composite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/spin"
+)
+
+const (
+	// A change of message alone waits this long, and twice as long each time
+	// that one follows another.
+	firstReword = 3 * time.Second
+	lastReword  = 96 * time.Second
+
+	maxRememberedEvents = 256
+)
+
+// A reporter remembers what the XR's owner has been told.
+type reporter struct {
+	reported bool
+	// told are the events that earlier passes had for the same state.
+	told map[compose.Event]bool
+
+	// reworded is a status that waits until rewordAt, and warning its event.
+	reworded *apply.Request
+	warning  []compose.Event
+	rewordAt time.Time
+	rewords  int
+
+	// flipped is set if the last pass's only reason for a follow-up was a
+	// condition.
+	flipped bool
+}
+
+// report writes the status, at most once, and emits events. It returns the
+// error that the pass ends with.
+func (p *pass) report(ctx context.Context, outcome error) error {
+	err := p.writeStatus(ctx, outcome)
+	if err != nil && !errors.Is(err, errStale) && composed(outcome) {
+		// The pipeline's status was refused, and that has to be said somewhere.
+		outcome = composing(fmt.Errorf("cannot apply composite resource status: %w", err))
+		err = p.writeStatus(ctx, outcome)
+	}
+	if err == nil {
+		err = p.saveEpisodes(ctx)
+	}
+	if errors.Is(err, errStale) {
+		return err
+	}
+	p.emit(outcome == nil)
+	if outcome == nil && err != nil {
+		p.kind.log.Info("Cannot update an XR", "xr", p.name, "error", p.redact(err.Error()))
+		return err
+	}
+	return outcome
+}
+
+// composed reports whether a pass got far enough for its plan to describe the XR.
+func composed(outcome error) bool {
+	_, unsynced := errors.AsType[unsyncedError](outcome)
+	return outcome == nil || unsynced
+}
+
+func (p *pass) writeStatus(ctx context.Context, outcome error) error {
+	m, status := &p.memory, apply.NewStatus(p.live)
+	// Responsive comes first in the list, although it is known last.
+	if !slices.ContainsFunc(status.Conditions(), func(c corev2.Condition) bool { return c.Type == xpv1.TypeResponsive }) {
+		status.Set(xpv1.WatchCircuitClosed())
+	}
+	p.describe(status, outcome)
+	flipped := status.Flipped
+
+	var w spin.Write
+	var needed bool
+	fields, diff := status.Fields()
+	if composed(outcome) {
+		v := m.status.Judge(p.live, fields, diff)
+		w = p.newWrite(ctx, spin.Subject{Part: spin.PartStatus}, p.live)
+		w.Changes, w.SameIntent = v.Changes, v.SameIntent
+		needed = v.Needed && !p.review(w).Hold
+	}
+	status.Set(p.responsive())
+
+	request := status.Request()
+	var warning []compose.Event
+	if _, unsynced := errors.AsType[unsyncedError](outcome); outcome != nil && !unsynced {
+		warning = append(warning, p.clean(eventFor(outcome)))
+	}
+	if !needed && !status.Flipped && !status.Moved && !p.rewordNow(status.Reworded, &request, warning) {
+		return nil
+	}
+
+	before := p.live
+	if err := p.applyXR(ctx, request, w.Changes); err != nil {
+		return err
+	}
+	m.reworded, m.rewordAt, m.reported = nil, time.Time{}, true
+	p.events = append(p.events, warning...)
+	if composed(outcome) {
+		p.learnStatus(w, fields, before, flipped)
+	}
+	return nil
+}
+
+// describe sets what the pass has found, all but Responsive.
+func (p *pass) describe(status *apply.Status, outcome error) {
+	returned := map[corev2.ConditionType]bool{}
+	if p.plan != nil {
+		// If two steps set one condition, the status must not see the first.
+		for i, c := range p.plan.Conditions {
+			if !slices.ContainsFunc(p.plan.Conditions[i+1:], func(later compose.Condition) bool { return later.Type == c.Type }) {
+				returned[c.Type] = true
+				status.SetAsIs(c.WithMessage(p.redact(c.Message)))
+			}
+		}
+		p.aimAtClaim(status)
+	}
+	if token, ok := meta.GetReconcileRequest(p.live); ok {
+		if handled, _, _ := unstructured.NestedString(p.live.Object, "status", "lastHandledReconcileAt"); handled != token {
+			status.Keep("lastHandledReconcileAt", token)
+			p.events = append(p.events, compose.Event{Reason: "ReconcileRequestHandled", Message: "Handling reconcile request"})
+			delete(p.memory.told, p.events[len(p.events)-1])
+		}
+	}
+
+	if outcome == nil {
+		status.Set(corev2.ReconcileSuccess())
+	} else {
+		status.Set(corev2.ReconcileError(errors.New(p.redact(outcome.Error()))))
+	}
+	if composed(outcome) {
+		desired, _ := p.plan.Composite["status"].(map[string]any)
+		status.SetFields(desired)
+		status.Set(p.plan.Ready())
+		return
+	}
+	if _, ok := errors.AsType[composeError](outcome); !ok {
+		return
+	}
+	for _, c := range status.Conditions() {
+		if !returned[c.Type] && !xpv1.IsSystemConditionType(c.Type) {
+			status.SetAsIs(corev2.Condition{
+				Type: c.Type, Status: corev1.ConditionUnknown, Reason: "FatalError",
+				Message: "A fatal error occurred before the status of this condition could be determined.",
+			})
+		}
+	}
+}
+
+// aimAtClaim lists the conditions that a claim is to copy.
+func (p *pass) aimAtClaim(status *apply.Status) {
+	if p.kind.layout != compose.Legacy {
+		return
+	}
+	types, _, _ := unstructured.NestedSlice(p.live.Object, "status", "claimConditionTypes")
+	for _, c := range p.plan.Conditions {
+		if c.ForClaim && !slices.Contains(types, any(string(c.Type))) {
+			types = append(types, string(c.Type))
+			status.Keep("claimConditionTypes", types)
+		}
+	}
+}
+
+func (p *pass) learnStatus(w spin.Write, fields, before *unstructured.Unstructured, flipped bool) {
+	m := &p.memory
+	after := apply.NewStatus(p.live)
+	desired, _ := fields.Object["status"].(map[string]any)
+	after.SetFields(desired)
+	_, residue := after.Fields()
+	m.status.Learn(p.live, fields, residue)
+	w.Changes = apply.Without(w.Changes, residue.Changes)
+	p.history.Wrote(w, p.live)
+
+	// Functions can read conditions too. Following up twice running on those
+	// alone would let one that negates its own condition loop unseen.
+	was, _ := before.Object["status"].(map[string]any)
+	is, _ := p.live.Object["status"].(map[string]any)
+	p.followUp = p.followUp || apply.HashWithout(was, apply.Bookkeeping...) != apply.HashWithout(is, apply.Bookkeeping...)
+	m.flipped = flipped && !p.followUp && (!m.flipped || p.changed)
+	p.followUp = p.followUp || m.flipped
+}
+
+// rewordNow reports whether a status that is only reworded is to be written at
+// once. If not, it is kept for the flush alarm.
+func (p *pass) rewordNow(reworded bool, request *apply.Request, warning []compose.Event) bool {
+	m, now := &p.memory.reporter, time.Now()
+	if !reworded {
+		m.reworded, m.rewordAt = nil, time.Time{}
+		if p.changed {
+			m.rewords = max(m.rewords-1, 0)
+		}
+		return false
+	}
+	if m.rewordAt.IsZero() {
+		m.rewordAt = now.Add(min(firstReword<<m.rewords, lastReword))
+		m.rewords = min(m.rewords+1, 8)
+	}
+	m.reworded, m.warning = request, warning
+	if now.Before(m.rewordAt) {
+		p.next[alarmFlush] = m.rewordAt
+		return false
+	}
+	return true
+}
+
+// flush writes a reworded status without running the pipeline again, and
+// reports whether that went well.
+func (p *pass) flush(ctx context.Context) bool {
+	m := &p.memory
+	if m.reworded == nil {
+		return true
+	}
+	request := *m.reworded
+	if m.reworded = nil; p.applyXR(ctx, request, nil) != nil {
+		return false
+	}
+	m.rewordAt, m.basis = time.Time{}, p.basis()
+	p.Events.Emit(p.live, m.warning...)
+	return true
+}
+
+func (p *pass) clean(e compose.Event) compose.Event {
+	e.Message = p.redact(e.Message)
+	return e
+}
+
+// emit tells only what is new. After a restart everything is, so the first pass
+// keeps quiet unless it had something to write.
+func (p *pass) emit(succeeded bool) {
+	m := &p.memory.reporter
+	quiet := !m.reported && p.writes.Load() == 0
+	before := m.told
+	if m.reported = true; succeeded || len(m.told) > maxRememberedEvents {
+		m.told = nil
+	}
+	for _, e := range p.events {
+		if e = p.clean(e); !before[e] && !m.told[e] && !quiet {
+			p.Events.Emit(p.live, e)
+		}
+		if m.told == nil {
+			m.told = map[compose.Event]bool{}
+		}
+		m.told[e] = true
+	}
+}

@@ -1,0 +1,126 @@
+package composite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"google.golang.org/protobuf/types/known/structpb"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// A source answers a pipeline from the cluster, and makes the XR depend on
+// every answer.
+type source struct {
+	pass *pass
+	recording
+}
+
+// A recording is all that a pipeline was told, so that it can be told it again.
+type recording struct {
+	input     compose.Input
+	resources map[query][]*unstructured.Unstructured
+	schemas   map[schema.GroupVersionKind]*structpb.Struct
+}
+
+type query struct {
+	gvk                     schema.GroupVersionKind
+	namespace, name, labels string
+}
+
+func queryOf(s *fnv1.ResourceSelector) query {
+	return query{
+		gvk:       schema.FromAPIVersionAndKind(s.GetApiVersion(), s.GetKind()),
+		namespace: s.GetNamespace(), name: s.GetMatchName(), labels: labels.Set(s.GetMatchLabels().GetLabels()).String(),
+	}
+}
+
+func newSource(p *pass) *source {
+	return &source{pass: p, recording: recording{
+		resources: map[query][]*unstructured.Unstructured{}, schemas: map[schema.GroupVersionKind]*structpb.Struct{},
+	}}
+}
+
+func (s *source) Resources(ctx context.Context, sel *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error) {
+	q := queryOf(sel)
+	// Every step of a pass sees the same state.
+	if objects, asked := s.resources[q]; asked {
+		return objects, nil
+	}
+	if q.gvk.Kind == "" || q.gvk.Version == "" {
+		return nil, errors.New("the selector needs a valid apiVersion and a kind")
+	}
+	inf, err := s.pass.deps.Use(ctx, watch.Key{GVK: q.gvk, Lazy: true})
+	if err != nil {
+		return nil, s.pass.explain(err, inf, "", "list", "watch")
+	}
+
+	var objects []*unstructured.Unstructured
+	if _, byName := sel.GetMatch().(*fnv1.ResourceSelector_MatchName); !byName {
+		objects, err = s.pass.deps.List(ctx, inf, q.namespace, sel.GetMatchLabels().GetLabels())
+	} else if q.name != "" {
+		var o *unstructured.Unstructured
+		if o, err = s.pass.deps.Get(ctx, inf, types.NamespacedName{Namespace: q.namespace, Name: q.name}); o != nil {
+			objects = append(objects, o)
+		}
+	} else {
+		return nil, errors.New("the selector's name is empty")
+	}
+	if err != nil {
+		return nil, s.pass.explain(err, inf, q.namespace, "get")
+	}
+	s.resources[q] = objects
+	return objects, nil
+}
+
+func (s *source) Schema(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
+	s.pass.deps.Follow(schemaTopic(gvk.Group))
+	openAPI, err := s.pass.Schemas.get(ctx, gvk)
+	if err == nil {
+		s.schemas[gvk] = openAPI
+	}
+	return openAPI, err
+}
+
+// digests cover the objects that an XR writes, and all the others.
+func (r *recording) digests() (inside, outside uint64) {
+	for _, objects := range r.resources {
+		for _, o := range objects {
+			digest := apply.Hash(string(o.GetUID()) + o.GetResourceVersion())
+			if _, composed := o.GetLabels()[xcrd.LabelKeyNamePrefixForComposed]; composed {
+				inside += digest
+			} else {
+				outside += digest
+			}
+		}
+	}
+	for _, s := range r.schemas {
+		outside += apply.Hash(fmt.Sprintf("%p", s)) // A schema is cached until it changes.
+	}
+	return inside, outside
+}
+
+var errNotRecorded = errors.New("the pipeline did not ask for this the first time")
+
+func (r *recording) Resources(_ context.Context, sel *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error) {
+	if objects, asked := r.resources[queryOf(sel)]; asked {
+		return objects, nil
+	}
+	return nil, errNotRecorded
+}
+
+func (r *recording) Schema(_ context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
+	if s, asked := r.schemas[gvk]; asked {
+		return s, nil
+	}
+	return nil, errNotRecorded
+}

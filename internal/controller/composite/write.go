@@ -1,0 +1,251 @@
+package composite
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/spin"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// parallelWrites is the most requests that one pass has in flight.
+const parallelWrites = 16
+
+// write carries out the tasks. Refs are stored before anything is created, and
+// nothing is deleted until everything else has succeeded.
+func (p *pass) write(ctx context.Context) error {
+	membership := p.reviewMembership(ctx)
+	p.complete = true
+	creating := slices.ContainsFunc(p.tasks, (*task).creates)
+
+	if err := p.storeRefs(ctx, p.refs(membership.held, membership.leaving), creating); err != nil {
+		return composing(err)
+	}
+	if creating {
+		if err := p.confirm(ctx); err != nil {
+			return composing(err)
+		}
+	}
+	inParallel(p.tasks, func(t *task) {
+		if t.request != nil || t.shed != nil {
+			t.err = p.send(ctx, t)
+		}
+	})
+	for _, t := range p.tasks {
+		p.absorb(t)
+	}
+	if err := p.failures(); err != nil {
+		return err
+	}
+
+	if err := p.collect(ctx, membership.leaving); err != nil {
+		return composing(err)
+	}
+	if err := p.storeRefs(ctx, p.refs(membership.held), false); err != nil {
+		return composing(err)
+	}
+	p.recordMembership(membership)
+	return nil
+}
+
+func inParallel[T any](items []T, do func(T)) {
+	var g errgroup.Group
+	g.SetLimit(parallelWrites)
+	for _, item := range items {
+		g.Go(func() error { do(item); return nil })
+	}
+	_ = g.Wait() // No goroutine returns an error.
+}
+
+// commit makes one request, unless the pass is over. Once sent it is not
+// cancelled: a write with an unknown outcome would leave the next pass a view
+// older than our own last write.
+func (p *pass) commit(ctx context.Context, request func(context.Context) error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), writeTimeout)
+	defer cancel()
+	err := request(ctx)
+	if err == nil {
+		p.writes.Add(1)
+	}
+	return err
+}
+
+// overtaken reports whether a write failed because the object is not the one,
+// or not in the state, that we read.
+func overtaken(err error) bool {
+	if err == nil || strings.Contains(err.Error(), "admission webhook") {
+		return false // The webhook of Usages refuses with a conflict.
+	}
+	return apierrors.IsConflict(err) || apierrors.IsInvalid(err) && strings.Contains(err.Error(), "metadata.uid")
+}
+
+// writeXR makes a conditional write to the XR.
+func (p *pass) writeXR(ctx context.Context, write func(context.Context) (*unstructured.Unstructured, error)) error {
+	return p.commit(ctx, func(ctx context.Context) error {
+		xr, err := write(ctx)
+		if overtaken(err) || apierrors.IsNotFound(err) {
+			// Do not wait for the watch, which may be far behind.
+			_, _ = p.kind.XRs.Live(ctx, p.name)
+			return errStale
+		}
+		if err != nil {
+			return err
+		}
+		p.kind.XRs.Record(xr)
+		p.live, p.confirmed = xr, true
+		return nil
+	})
+}
+
+func (p *pass) applyXR(ctx context.Context, r apply.Request, changes []apply.Change) error {
+	return p.writeXR(ctx, func(ctx context.Context) (*unstructured.Unstructured, error) {
+		return r.SendChanges(ctx, p.kind.XRs.Client(p.name.Namespace), changes)
+	})
+}
+
+// confirm makes sure that the XR is still what the pass composed from, so that
+// nothing is created for, or deleted because of, a state that has passed.
+func (p *pass) confirm(ctx context.Context) error {
+	if p.confirmed {
+		return nil
+	}
+	xr, err := p.kind.XRs.Live(ctx, p.name)
+	if err != nil {
+		return err
+	}
+	if xr == nil || xr.GetUID() != p.live.GetUID() || xr.GetResourceVersion() != p.live.GetResourceVersion() {
+		return errStale
+	}
+	p.confirmed = true
+	return nil
+}
+
+// refs lists the desired resources, and those others that are to stay listed.
+func (p *pass) refs(others ...[]found) []compose.Ref {
+	var refs []compose.Ref
+	listed := map[compose.Identity]bool{}
+	add := func(r compose.Ref) {
+		if !listed[r.Identity()] {
+			listed[r.Identity()], refs = true, append(refs, r)
+		}
+	}
+	for _, t := range p.tasks {
+		if t.informer != nil && !t.withheld {
+			add(t.ref)
+		}
+	}
+	// A ref that cannot be read would fail every later pass, even once the
+	// Composition is put right. So none is added, but none is dropped either.
+	for _, r := range p.observed.refs {
+		if slices.ContainsFunc(p.tasks, func(t *task) bool { return t.informer == nil && t.ref.Identity() == r.Identity() }) {
+			add(r)
+		}
+	}
+	for _, f := range slices.Concat(others...) {
+		add(compose.RefTo(f.object))
+	}
+	compose.SortRefs(refs)
+	return refs
+}
+
+func (p *pass) storeRefs(ctx context.Context, refs []compose.Ref, creating bool) error {
+	if slices.Equal(refs, p.kind.layout.Refs(p.live)) {
+		p.memory.refs = refs
+		return nil
+	}
+	intent := apply.Skeleton(p.live)
+	if err := p.kind.layout.SetRefs(intent, refs); err != nil {
+		return fmt.Errorf("cannot set resourceRefs: %w", err)
+	}
+	w := spin.Write{Subject: spin.Subject{Part: spin.PartRefs}, Object: p.live, SameIntent: slices.Equal(refs, p.memory.refs)}
+	if w.SameIntent {
+		w.Changes = apply.Compare(p.live, intent, apply.ManagerComposite).Changes
+		if !creating && p.review(w).Hold {
+			return nil
+		}
+	}
+	request := apply.Request{Intent: intent, Manager: apply.ManagerComposite, UID: p.live.GetUID(), ResourceVersion: p.live.GetResourceVersion()}
+	if err := p.applyXR(ctx, request, nil); err != nil {
+		return fmt.Errorf("cannot store resourceRefs: %w", err)
+	}
+	if w.SameIntent {
+		p.history.Wrote(w, nil)
+	}
+	p.memory.refs, p.followUp = refs, true
+	return nil
+}
+
+// send runs beside the other tasks' sends, so it leaves the pass alone.
+func (p *pass) send(ctx context.Context, t *task) error {
+	client := t.informer.Client(t.ref.Namespace)
+	err := p.commit(ctx, func(ctx context.Context) (err error) {
+		if t.shed != nil {
+			if t.result, err = apply.MergePatch(ctx, client, t.live, t.shed); err != nil || t.request == nil {
+				return err
+			}
+			p.deps.Wrote(t.informer, t.result)
+			if t.request.ResourceVersion != "" {
+				t.request.ResourceVersion = t.result.GetResourceVersion()
+			}
+		}
+		t.result, err = t.request.SendChanges(ctx, client, t.write.Changes)
+		return err
+	})
+	if err == nil {
+		p.deps.Wrote(t.informer, t.result)
+		return nil
+	}
+	t.result = nil
+	stale := overtaken(err) || t.live != nil && apierrors.IsNotFound(err)
+	if stale || apierrors.IsInvalid(err) && strings.Contains(err.Error(), "metadata.ownerReferences") {
+		live, readErr := t.informer.Live(ctx, watch.NameOf(t.Object))
+		if stale {
+			return errStale
+		}
+		if readErr == nil && live != nil {
+			return cmp.Or(p.checkController(live), err)
+		}
+	}
+	return p.explain(err, t.informer, t.ref.Namespace, "create", "patch")
+}
+
+// absorb learns from the outcome of a task.
+func (p *pass) absorb(t *task) {
+	metrics, m := p.pair.metrics, t.memory
+	if t.request == nil {
+		return
+	}
+	if t.err != nil {
+		if !errors.Is(t.err, errStale) {
+			metrics.wrote(writeFailed)
+			m.rejected, m.rejectedIntent = t.err, p.attempt(t, t.request)
+		}
+		return
+	}
+	residue := apply.Compare(t.result, t.request.Intent, t.request.Manager)
+	m.applied.Learn(t.result, t.request.Intent, residue)
+	m.rejected = nil
+	m.saw(t.result)
+
+	t.write.Changes = apply.Without(t.write.Changes, residue.Changes)
+	p.history.Wrote(t.write, t.result)
+	if t.live == nil {
+		metrics.wrote(writeCreated)
+	} else {
+		metrics.wrote(writeUpdated)
+	}
+	p.followUp = p.followUp || t.live == nil || apply.Content(t.live.Object) != apply.Content(t.result.Object)
+}

@@ -1,0 +1,135 @@
+package controller
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/time/rate"
+	"google.golang.org/grpc/credentials"
+	"k8s.io/client-go/discovery"
+	toolscache "k8s.io/client-go/tools/cache"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/controller/composite"
+	"github.com/stillplane/stillplane/internal/controller/damping"
+	"github.com/stillplane/stillplane/internal/controller/definition"
+	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/events"
+	"github.com/stillplane/stillplane/internal/queue"
+	"github.com/stillplane/stillplane/internal/watch"
+	"github.com/stillplane/stillplane/internal/xfn"
+)
+
+// functionPatience covers the restart of a function's pod.
+const functionPatience = 10 * time.Second
+
+// setupComposition adds the controllers that turn XRDs into CRDs and compose XRs.
+func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
+	// Nothing waits on this: before the manager starts, its cache only takes notes.
+	ctx := context.Background()
+	engine, err := newEngine(ctx, mgr, hub, o)
+	if err != nil {
+		return err
+	}
+	policies, err := damping.Setup(mgr, func() { hub.Publish(composite.TopicPolicies) })
+	if err != nil {
+		return err
+	}
+	engine.Policies = policies.Policies
+	kinds, err := definition.Setup(mgr, engine, policies.Load)
+	if err != nil {
+		return err
+	}
+
+	if err := onChange(ctx, mgr, &pkgv1.FunctionRevision{}, engine.Functions.Changed); err != nil {
+		return err
+	}
+	if err := onChange(ctx, mgr, &v1.Composition{}, func(before, after *v1.Composition) {
+		for _, c := range present(before, after) {
+			kinds.Reconsider(c.Name)
+		}
+	}); err != nil {
+		return err
+	}
+	return onChange(ctx, mgr, &v1.CompositionRevision{}, func(before, after *v1.CompositionRevision) {
+		for _, r := range present(before, after) {
+			kinds.Reconsider(r.Labels[xpv1.LabelCompositionName])
+		}
+	})
+}
+
+func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options) (*composite.Engine, error) {
+	catalog, err := selector.NewCatalog(ctx, mgr.GetCache(), mgr.GetFieldIndexer())
+	if err != nil {
+		return nil, err
+	}
+	recorder, err := events.NewRecorder(ctx, mgr.GetConfig(), mgr.GetScheme(), o.RestrictNamespacedEvents)
+	if err != nil {
+		return nil, err
+	}
+	openAPI, err := discovery.NewDiscoveryClientForConfigAndClient(mgr.GetConfig(), mgr.GetHTTPClient())
+	if err != nil {
+		return nil, fmt.Errorf("cannot create a discovery client: %w", err)
+	}
+	limiter := rate.NewLimiter(rate.Inf, 0)
+	if o.MaxReconcileRate > 0 {
+		limiter = rate.NewLimiter(rate.Limit(o.MaxReconcileRate), o.MaxReconcileRate)
+	}
+	engine := &composite.Engine{
+		Hub: hub, Catalog: catalog, Events: recorder, Metrics: &composite.Metrics{}, Log: mgr.GetLogger(),
+		Functions: &composite.Functions{Cache: mgr.GetCache(), Hub: hub, Clients: &xfn.Clients{
+			Credentials: credentials.NewTLS(o.ClientTLS), MaxMessageSize: o.MaxFunctionMessageSize,
+			Patience: functionPatience, Metrics: xfn.NewMetrics(metrics.Registry),
+		}},
+		Schemas:   &composite.Schemas{Client: openAPI.RESTClient(), Hub: hub},
+		Scheduler: queue.NewScheduler(o.MaxConcurrentReconciles), Limiter: limiter,
+		Identity:     fmt.Sprintf("system:serviceaccount:%s:%s", o.Namespace, o.ServiceAccount),
+		SyncInterval: o.SyncInterval, MinPollInterval: o.MinPollInterval, FunctionTTL: o.FunctionTTL,
+	}
+	metrics.Registry.MustRegister(engine.Metrics, prometheus.NewGaugeFunc(
+		prometheus.GaugeOpts{Name: "stillplane_informers", Help: "Shared informers that are running."},
+		func() float64 { return float64(hub.Len()) }))
+	return engine, nil
+}
+
+// onChange calls fn after the manager's cache has taken in a change to an
+// object of the given kind. A state is nil where the object is absent.
+func onChange[T client.Object](ctx context.Context, mgr ctrl.Manager, kind T, fn func(before, after T)) error {
+	informer, err := mgr.GetCache().GetInformer(ctx, kind)
+	if err != nil {
+		return fmt.Errorf("cannot watch %T; has \"crossplane core init\" been run?: %w", kind, err)
+	}
+	changed := func(before, after any) {
+		if missed, ok := before.(toolscache.DeletedFinalStateUnknown); ok {
+			before = missed.Obj
+		}
+		b, _ := before.(T)
+		a, _ := after.(T)
+		fn(b, a)
+	}
+	if _, err := informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
+		AddFunc:    func(o any) { changed(nil, o) },
+		UpdateFunc: changed,
+		DeleteFunc: func(o any) { changed(o, nil) },
+	}); err != nil {
+		return fmt.Errorf("cannot handle changes to %T: %w", kind, err)
+	}
+	return nil
+}
+
+func present[T any](objects ...*T) []*T {
+	var out []*T
+	for _, o := range objects {
+		if o != nil {
+			out = append(out, o)
+		}
+	}
+	return out
+}

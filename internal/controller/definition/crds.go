@@ -1,0 +1,89 @@
+package definition
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/watch"
+	"github.com/stillplane/stillplane/internal/xcrd"
+)
+
+// crds reads and writes CRDs through a lazy informer, because a cluster's
+// providers can have thousands, of which only the XRDs' matter here.
+type crds struct {
+	informer *watch.Informer
+
+	// written holds a digest of each last write and its result. If the API
+	// server changes what we send, that keeps us from sending it for ever.
+	written sync.Map
+}
+
+func (c *crds) forget(name string) { c.written.Delete(name) }
+
+// get returns nil if there is no such CRD.
+func (c *crds) get(ctx context.Context, name string) (*extv1.CustomResourceDefinition, error) {
+	if err := c.informer.Ready(ctx); err != nil {
+		return nil, err
+	}
+	u, err := c.informer.Get(ctx, types.NamespacedName{Name: name})
+	if err != nil || u == nil {
+		return nil, err
+	}
+	return decode(u)
+}
+
+func decode(u *unstructured.Unstructured) (*extv1.CustomResourceDefinition, error) {
+	crd := &extv1.CustomResourceDefinition{}
+	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, crd); err != nil {
+		return nil, fmt.Errorf("cannot decode CRD %q: %w", u.GetName(), err)
+	}
+	return crd, nil
+}
+
+// ensure returns the CRD as it then stands, even with an error.
+func (c *crds) ensure(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, live, want *extv1.CustomResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	if live != nil {
+		if owner := metav1.GetControllerOf(live); owner != nil && owner.UID != xrd.UID {
+			return live, fmt.Errorf("CRD %q is controlled by %s %q; remove that, or rename this XRD's kind", live.Name, owner.Kind, owner.Name)
+		}
+		last, _ := c.written.Load(live.Name)
+		if same, err := xcrd.Same(live, want); err != nil || same || meta.WasDeleted(live) || last == fingerprint(xrd, live) {
+			return live, err
+		}
+		want.UID, want.ResourceVersion, want.Finalizers = live.UID, live.ResourceVersion, live.Finalizers
+	}
+	body, err := runtime.DefaultUnstructuredConverter.ToUnstructured(want)
+	if err != nil {
+		return live, fmt.Errorf("cannot encode the CRD: %w", err)
+	}
+	u, client := &unstructured.Unstructured{Object: body}, c.informer.Client("")
+	if live == nil {
+		u, err = client.Create(ctx, u, metav1.CreateOptions{FieldManager: apply.ManagerCore})
+	} else {
+		u, err = client.Update(ctx, u, metav1.UpdateOptions{FieldManager: apply.ManagerCore})
+	}
+	if err != nil {
+		return live, fmt.Errorf("cannot apply the CRD: %w", err)
+	}
+	c.informer.Record(u)
+	stored, err := decode(u)
+	if err != nil {
+		return live, err
+	}
+	c.written.Store(stored.Name, fingerprint(xrd, stored))
+	return stored, nil
+}
+
+func fingerprint(xrd *xpv1.CompositeResourceDefinition, crd *extv1.CustomResourceDefinition) string {
+	return fmt.Sprint(xrd.UID, xrd.Generation, xrd.Labels, crd.UID, crd.Generation, crd.Labels, crd.Annotations, len(crd.OwnerReferences))
+}

@@ -1,0 +1,99 @@
+package definition
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/util/workqueue"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/stillplane/stillplane/internal/controller/composite"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// CRDKey is the informer of all CRDs.
+var CRDKey = watch.Key{GVK: extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"), Lazy: true}
+
+// Setup adds the controller to mgr. It starts no XR's controller before ready
+// has returned.
+func Setup(mgr ctrl.Manager, engine *composite.Engine, ready func(context.Context) error) (*Kinds, error) {
+	kinds := &Kinds{engine: engine, running: map[string]*running{}}
+	r := &reconciler{client: mgr.GetClient(), crds: &crds{}, kinds: kinds, events: engine.Events}
+	c, err := controller.NewUnmanaged("defined/compositeresourcedefinition.apiextensions.crossplane.io", controller.Options{
+		Reconciler:              r,
+		Logger:                  mgr.GetLogger(),
+		MaxConcurrentReconciles: 8,
+		ReconciliationTimeout:   2 * time.Minute,
+		RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](100*time.Millisecond, 30*time.Second),
+	})
+	if err != nil {
+		return nil, fmt.Errorf("cannot create the XRD controller: %w", err)
+	}
+	for _, s := range []source.Source{
+		source.Kind[client.Object](mgr.GetCache(), &xpv1.CompositeResourceDefinition{}, &handler.EnqueueRequestForObject{}),
+		source.Func(r.watchCRDs),
+	} {
+		if err := c.Watch(s); err != nil {
+			return nil, fmt.Errorf("cannot watch for the XRD controller: %w", err)
+		}
+	}
+
+	// The manager gives up its lease only once this returns, so no pass can
+	// still be writing when another replica takes over.
+	return kinds, mgr.Add(manager.RunnableFunc(func(ctx context.Context) error {
+		if err := ready(ctx); err != nil {
+			return err
+		}
+		kinds.ctx = ctx
+		defer engine.Functions.Clients.Close()
+		defer func() {
+			for _, name := range slices.Collect(maps.Keys(kinds.running)) {
+				kinds.stop(name)
+			}
+		}()
+		return c.Start(ctx)
+	}))
+}
+
+// watchCRDs reconciles the XRD of each changed CRD, and tells the watches and
+// the schemas when a kind's definition may have changed.
+func (r *reconciler) watchCRDs(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+	engine := r.kinds.engine
+	r.kinds.requeue = func(xrd string) { q.Add(reconcile.Request{NamespacedName: client.ObjectKey{Name: xrd}}) }
+
+	var generations sync.Map
+	informer, stop := engine.Hub.Listen(CRDKey, func(e watch.Event) {
+		name := e.Name.Name
+		before, known := generations.Swap(name, e.Generation)
+		if e.Deleted {
+			generations.Delete(name)
+		}
+		if e.Initial {
+			return // Every XRD is reconciled at start anyway.
+		}
+		r.kinds.requeue(name)
+		plural, group, _ := strings.Cut(name, ".")
+		if known && !e.Deleted && before == e.Generation {
+			plural = "" // It may have been established, but its schema is the same.
+		}
+		engine.Hub.Redefined(schema.GroupResource{Group: group, Resource: plural})
+		engine.Schemas.Redefined(r.kinds.ctx, group)
+	})
+	r.crds.informer = informer
+	context.AfterFunc(r.kinds.ctx, stop)
+	return nil
+}

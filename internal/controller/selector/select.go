@@ -1,0 +1,295 @@
+// Package selector gives each XR its finalizer, its label, its Composition and
+// its revision, and then hands it to the controller of that Composition.
+package selector
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+)
+
+// Finalizer holds an XR until core has seen it being deleted.
+const Finalizer = "composite.apiextensions.crossplane.io"
+
+// The reasons of the selector's events.
+const (
+	reasonSelect    = "SelectComposition"
+	reasonSelection = "CompositionSelection"
+)
+
+const indexByComposition = "composition"
+
+// A TooSoonError is one that another controller is about to put right. It is
+// worth reporting only if it lasts.
+type TooSoonError string
+
+func (e TooSoonError) Error() string { return string(e) }
+
+// Premature reports whether an error, after so many failures running, is
+// better kept quiet for now.
+func Premature(err error, failures int) bool {
+	_, tooSoon := errors.AsType[TooSoonError](err)
+	return tooSoon && failures < 2
+}
+
+// LayoutOf returns the layout of an XRD's XRs.
+func LayoutOf(xrd *xpv1.CompositeResourceDefinition) compose.Layout {
+	if ptr.Deref(xrd.Spec.Scope, xpv1.CompositeResourceScopeLegacyCluster) == xpv1.CompositeResourceScopeLegacyCluster {
+		return compose.Legacy
+	}
+	return compose.Modern
+}
+
+// A Selection is what an XR is to be composed from. Its objects belong to a
+// cache and must not be modified.
+type Selection struct {
+	// Composition is nil if a pinned revision has outlived it.
+	Composition     *v1.Composition
+	CompositionName string
+	Revision        *v1.CompositionRevision
+
+	// Patch is a merge patch of what the XR lacks, and nil if it lacks nothing.
+	Patch *unstructured.Unstructured
+
+	// Events are due once the patch is stored.
+	Events []compose.Event
+}
+
+// Patched returns the XR as it will be once the patch is stored.
+func (s *Selection) Patched(xr *unstructured.Unstructured) *unstructured.Unstructured {
+	if s.Patch == nil {
+		return xr
+	}
+	out := xr.DeepCopy()
+	merge(out.Object, s.Patch.Object)
+	return out
+}
+
+func merge(into, patch map[string]any) {
+	for key, v := range patch {
+		sub, isMap := v.(map[string]any)
+		if existing, ok := into[key].(map[string]any); ok && isMap {
+			merge(existing, sub)
+		} else {
+			into[key] = v
+		}
+	}
+}
+
+// A Catalog finds Compositions and revisions in the manager's cache.
+type Catalog struct{ Cache client.Reader }
+
+// NewCatalog indexes the cache, which must not have started.
+func NewCatalog(ctx context.Context, cache client.Reader, indexer client.FieldIndexer) (Catalog, error) {
+	err := indexer.IndexField(ctx, &v1.CompositionRevision{}, indexByComposition, func(o client.Object) []string {
+		return []string{o.GetLabels()[xpv1.LabelCompositionName]}
+	})
+	if err != nil {
+		return Catalog{}, fmt.Errorf("cannot index CompositionRevisions: %w", err)
+	}
+	return Catalog{Cache: cache}, nil
+}
+
+// Select works out an XR's selection. With an error it returns as much as could
+// be settled.
+func (c Catalog) Select(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, xr *unstructured.Unstructured) (*Selection, error) {
+	ch := &chooser{Catalog: c, Selection: &Selection{}, xrd: xrd, xr: xr, layout: LayoutOf(xrd)}
+	ch.mark()
+	if err := ch.composition(ctx); err != nil {
+		return ch.Selection, fmt.Errorf("cannot select Composition: %w", err)
+	}
+	if err := ch.revision(ctx); err != nil {
+		return ch.Selection, err
+	}
+	if t := ch.Revision.Spec.CompositeTypeRef; !composes(t, xr) {
+		return ch.Selection, fmt.Errorf("cannot configure composite resource: Composition %q composes %s %s, but this XR is served as %s %s; correct its compositeTypeRef or select another",
+			ch.CompositionName, t.APIVersion, t.Kind, xr.GetAPIVersion(), xr.GetKind())
+	}
+	if ns := ch.Revision.Spec.WriteConnectionSecretsToNamespace; ns != nil && ch.layout == compose.Legacy && ch.field("writeConnectionSecretToRef") == nil {
+		ch.set(map[string]any{"name": string(xr.GetUID()), "namespace": *ns}, "spec", "writeConnectionSecretToRef")
+	}
+	return ch.Selection, nil
+}
+
+func composes(t xpv1.TypeReference, xr *unstructured.Unstructured) bool {
+	return t.APIVersion == xr.GetAPIVersion() && t.Kind == xr.GetKind()
+}
+
+type chooser struct {
+	Catalog
+	*Selection
+	xrd    *xpv1.CompositeResourceDefinition
+	xr     *unstructured.Unstructured
+	layout compose.Layout
+}
+
+func (ch *chooser) field(path ...string) any {
+	v, _, _ := unstructured.NestedFieldNoCopy(ch.xr.Object, ch.layout.Path(path...)...)
+	return v
+}
+
+func (ch *chooser) text(path ...string) string {
+	s, _ := ch.field(path...).(string)
+	return s
+}
+
+func (ch *chooser) matchLabels(selector string) map[string]string {
+	m, _, _ := unstructured.NestedStringMap(ch.xr.Object, ch.layout.Path(selector, "matchLabels")...)
+	return m
+}
+
+func (ch *chooser) set(v any, path ...string) {
+	if ch.Patch == nil {
+		ch.Patch = &unstructured.Unstructured{Object: map[string]any{}}
+	}
+	// The patch holds only maps on the way to any path, so this cannot fail.
+	_ = unstructured.SetNestedField(ch.Patch.Object, v, path...)
+}
+
+func (ch *chooser) say(reason, message string) {
+	ch.Events = append(ch.Events, compose.Event{Reason: reason, Message: message})
+}
+
+func (ch *chooser) mark() {
+	if finalizers := ch.xr.GetFinalizers(); !slices.Contains(finalizers, Finalizer) {
+		ch.set(toList(append(finalizers, Finalizer)), "metadata", "finalizers")
+	}
+	if ch.xr.GetLabels()[xcrd.LabelKeyNamePrefixForComposed] == "" {
+		ch.set(ch.xr.GetName(), "metadata", "labels", xcrd.LabelKeyNamePrefixForComposed)
+	}
+}
+
+func toList(items []string) []any {
+	list := make([]any, len(items))
+	for i, item := range items {
+		list[i] = item
+	}
+	return list
+}
+
+func (ch *chooser) composition(ctx context.Context) (err error) {
+	current, spec := ch.text("compositionRef", "name"), ch.xrd.Spec
+	name := current
+	switch {
+	case spec.EnforcedCompositionRef != nil:
+		if name = spec.EnforcedCompositionRef.Name; name != current {
+			ch.say(reasonSelection, "Enforced composition has been selected")
+		}
+	case current != "":
+	case spec.DefaultCompositionRef != nil && ch.field("compositionSelector") == nil:
+		name = spec.DefaultCompositionRef.Name
+		ch.say(reasonSelection, "Default composition has been selected")
+	default:
+		if name, err = ch.compatible(ctx); err != nil {
+			return err
+		}
+	}
+	if ch.CompositionName = name; name != current {
+		ch.set(name, ch.layout.Path("compositionRef", "name")...)
+		ch.say(reasonSelect, "Successfully selected composition: "+name)
+	}
+	return nil
+}
+
+// compatible spreads XRs over the Compositions that match, but by UID rather
+// than by chance, so that asking twice gives one answer.
+func (ch *chooser) compatible(ctx context.Context) (string, error) {
+	all := &v1.CompositionList{}
+	if err := ch.Cache.List(ctx, all, client.MatchingLabels(ch.matchLabels("compositionSelector")), client.UnsafeDisableDeepCopy); err != nil {
+		return "", fmt.Errorf("cannot list Compositions: %w", err)
+	}
+	var names []string
+	for i := range all.Items {
+		if c := &all.Items[i]; composes(c.Spec.CompositeTypeRef, ch.xr) {
+			names = append(names, c.Name)
+		}
+	}
+	if len(names) == 0 {
+		return "", fmt.Errorf("no compatible Compositions found; create one for %s %s that matches this XR's compositionSelector, if it has one", ch.xr.GetAPIVersion(), ch.xr.GetKind())
+	}
+	slices.Sort(names)
+	return names[apply.Hash(string(ch.xr.GetUID()))>>1%uint64(len(names))], nil
+}
+
+func (ch *chooser) revision(ctx context.Context) error {
+	current, match := ch.text("compositionRevisionRef", "name"), ch.matchLabels("compositionRevisionSelector")
+	if d := ch.xrd.Spec.DefaultCompositionRevisionSelector; d != nil && len(d.MatchLabels) > 0 && current == "" && ch.field("compositionRevisionSelector") == nil {
+		match = d.MatchLabels
+		for key, value := range match {
+			ch.set(value, ch.layout.Path("compositionRevisionSelector", "matchLabels", key)...)
+		}
+		ch.say(reasonSelection, "Default revision selector has been selected")
+	}
+	// The API server fills in the XRD's default as soon as the patch is stored.
+	policy := cmp.Or(ch.text("compositionUpdatePolicy"), string(ptr.Deref(ch.xrd.Spec.DefaultCompositionUpdatePolicy, "")))
+
+	composition := &v1.Composition{}
+	missing := ch.Cache.Get(ctx, client.ObjectKey{Name: ch.CompositionName}, composition, client.UnsafeDisableDeepCopy)
+	if missing == nil {
+		ch.Composition = composition
+	}
+	if policy == "Manual" && current != "" {
+		ch.Revision = &v1.CompositionRevision{}
+		return notFound("CompositionRevision", current, ch.Cache.Get(ctx, client.ObjectKey{Name: current}, ch.Revision, client.UnsafeDisableDeepCopy))
+	}
+	if missing != nil {
+		return notFound("Composition", ch.CompositionName, missing)
+	}
+	if policy != "Automatic" {
+		match = nil
+	}
+	if err := ch.latest(ctx, match); err != nil {
+		return fmt.Errorf("cannot select CompositionRevision: %w", err)
+	}
+	if ch.Revision.Name != current {
+		ch.set(ch.Revision.Name, ch.layout.Path("compositionRevisionRef", "name")...)
+		ch.say(reasonSelect, "Selected composition revision: "+ch.Revision.Name)
+	}
+	return nil
+}
+
+func notFound(kind, name string, err error) error {
+	switch {
+	case apierrors.IsNotFound(err):
+		return fmt.Errorf("cannot fetch Composition: %s %q not found; create it or select another", kind, name)
+	case err != nil:
+		return fmt.Errorf("cannot fetch Composition: %w", err)
+	}
+	return nil
+}
+
+func (ch *chooser) latest(ctx context.Context, match labels.Set) error {
+	all := &v1.CompositionRevisionList{}
+	if err := ch.Cache.List(ctx, all, client.MatchingFields{indexByComposition: ch.CompositionName}, client.UnsafeDisableDeepCopy); err != nil {
+		return fmt.Errorf("cannot list CompositionRevisions: %w", err)
+	}
+	selector := labels.SelectorFromValidatedSet(match)
+	for i := range all.Items {
+		r := &all.Items[i]
+		if !metav1.IsControlledBy(r, ch.Composition) || !selector.Matches(labels.Set(r.Labels)) {
+			continue
+		}
+		if best := ch.Revision; best == nil || cmp.Or(cmp.Compare(r.Spec.Revision, best.Spec.Revision), cmp.Compare(r.Name, best.Name)) > 0 {
+			ch.Revision = r
+		}
+	}
+	if ch.Revision == nil {
+		return TooSoonError(fmt.Sprintf("no compatible CompositionRevisions found for Composition %q", ch.CompositionName))
+	}
+	return nil
+}
