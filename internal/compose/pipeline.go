@@ -72,7 +72,7 @@ func (c Composer) Compose(ctx context.Context, in Input) (*Plan, error) {
 	}
 	xr := desired.GetComposite()
 	p.Composite, p.CompositeReady, p.ConnectionDetails = fromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
-	return p, nil
+	return p, checkClash(p.Resources)
 }
 
 // FunctionOf returns the name of the Function that a step calls.

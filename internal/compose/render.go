@@ -27,22 +27,38 @@ const (
 // render completes the desired resources with their names and their ties to the XR.
 func render(in Input, desired map[string]*fnv1.Resource) ([]Resource, error) {
 	resources := make([]Resource, 0, len(desired))
-	claimed := make(map[Identity]string, len(desired))
 	for _, name := range slices.Sorted(maps.Keys(desired)) {
 		d := desired[name]
 		r := Resource{Name: name, Ready: d.GetReady(), Object: &unstructured.Unstructured{Object: fromStruct(d.GetResource())}}
 		if err := r.complete(in.XR, in.Observed[name]); err != nil {
 			return nil, fmt.Errorf("cannot render composed resource %q: %w", name, err)
 		}
-		// Each would undo the other's write on every pass.
-		id := RefTo(r.Object).Identity()
-		if other, taken := claimed[id]; taken {
-			return nil, fmt.Errorf("composed resources %q and %q are both the %s named %q; give them different names", other, name, id.Kind, id.Name)
-		}
-		claimed[id] = name
 		resources = append(resources, r)
 	}
 	return resources, nil
+}
+
+// A ClashError is two resources that are one object, so that each would undo
+// the other's write on every pass. It is the only error with a complete plan.
+type ClashError struct {
+	First, Second string
+	Identity
+}
+
+func (e *ClashError) Error() string {
+	return fmt.Sprintf("composed resources %q and %q are both the %s named %q; give them different names", e.First, e.Second, e.Kind, e.Name)
+}
+
+func checkClash(resources []Resource) error {
+	claimed := make(map[Identity]string, len(resources))
+	for _, r := range resources {
+		id := RefTo(r.Object).Identity()
+		if other, taken := claimed[id]; taken {
+			return &ClashError{First: other, Second: r.Name, Identity: id}
+		}
+		claimed[id] = r.Name
+	}
+	return nil
 }
 
 func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {

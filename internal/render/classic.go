@@ -2,6 +2,7 @@ package render
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -24,15 +25,23 @@ func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*
 	for name, o := range r.observed {
 		in.Observed[name] = o.Unstructured
 	}
-	plan, err := compose.Composer{Run: run, Source: required, Secrets: &source{objects: bodies(r.Observed, r.Required, r.Credentials)}}.Compose(ctx, in)
-	if err != nil {
+	var last *fnv1.RunFunctionResponse
+	remember := func(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (_ *fnv1.RunFunctionResponse, err error) {
+		last, err = run(ctx, function, req)
+		return last, err
+	}
+	secrets := &source{objects: bodies(r.Observed, r.Required, r.Credentials)}
+	plan, err := compose.Composer{Run: remember, Source: required, Secrets: secrets}.Compose(ctx, in)
+	if clash, ok := errors.AsType[*compose.ClashError](err); ok {
+		out.warnOfClash(clash)
+	} else if err != nil {
 		return nil, r.locate(err)
 	}
 
 	out.XR = r.classicXR(plan, format.FullXR)
 	for _, resource := range plan.Resources {
 		if resource.Generated {
-			resource.Object.SetName("")
+			unname(resource.Object, last.GetDesired().GetResources()[resource.Name])
 		}
 		meta.AddLabels(resource.Object, r.claimLabels())
 		out.Resources = append(out.Resources, resource.Object)
@@ -43,9 +52,22 @@ func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*
 		}
 	}
 	if format.Context {
-		out.extra = append(out.extra, contextDocument(plan.Context))
+		document := contextDocument(plan.Context)
+		if document != nil && len(plan.Context.GetFields()) == 0 {
+			document["fields"] = nil
+		}
+		out.extra = append(out.extra, document)
 	}
 	return out, nil
+}
+
+// unname puts back what a generated name replaced: nothing, or the null that a
+// template leaves after "name:".
+func unname(o *unstructured.Unstructured, desired *fnv1.Resource) {
+	o.SetName("")
+	if blank, ok := desired.GetResource().GetFields()["metadata"].GetStructValue().GetFields()["name"]; ok {
+		_ = unstructured.SetNestedField(o.Object, blank.AsInterface(), "metadata", "name") // The composer has checked metadata.
+	}
 }
 
 func (r *Request) classicXR(plan *compose.Plan, full bool) *unstructured.Unstructured {

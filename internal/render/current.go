@@ -16,6 +16,9 @@ import (
 func (r *Request) Current(outcome *Outcome, format Format) (*Output, error) {
 	out := &Output{XR: outcome.XR, Resources: slices.Clone(outcome.Composed)}
 	out.idle = meta.IsPaused(r.XR) || meta.WasDeleted(r.XR)
+	if outcome.clash != nil {
+		out.warnOfClash(outcome.clash)
+	}
 	if format.FullXR {
 		out.XR = r.XR.DeepCopy()
 		merge(out.XR.Object, outcome.XR.Object)

@@ -9,6 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"sigs.k8s.io/yaml"
+
+	"github.com/stillplane/stillplane/internal/compose"
 )
 
 const outputAPIVersion = "render.crossplane.io/v1beta1"
@@ -37,6 +39,11 @@ type Output struct {
 func (o *Output) addResult(fields map[string]any) {
 	fields["apiVersion"], fields["kind"] = outputAPIVersion, "Result"
 	o.extra = append(o.extra, fields)
+}
+
+// A clash is no error, because Crossplane's CLI renders it.
+func (o *Output) warnOfClash(clash *compose.ClashError) {
+	o.Warnings = append(o.Warnings, "a cluster would refuse this: "+clash.Error())
 }
 
 func contextDocument(context *structpb.Struct) map[string]any {

@@ -3,6 +3,7 @@ package render
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -33,7 +34,8 @@ type Outcome struct {
 	Asked             Asked
 	Context           *structpb.Struct
 
-	plan *compose.Plan
+	plan  *compose.Plan
+	clash *compose.ClashError
 }
 
 // A world is what a pass finds in the cluster.
@@ -143,7 +145,7 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 	plan, err := compose.Composer{Run: run, Source: required, Secrets: &source{objects: objects}}.
 		Compose(ctx, compose.Input{XR: out.XR, Revision: r.revision, Observed: w.observed, Context: r.Context})
 	out.plan, out.Asked, out.Context = plan, required.asked, plan.Context
-	if err != nil {
+	if out.clash, _ = errors.AsType[*compose.ClashError](err); err != nil && out.clash == nil {
 		failure := fmt.Errorf("cannot compose resources: %w", err)
 		out.Events = append(out.Events, compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: failure.Error()})
 		out.Events = append(out.Events, plan.Events()...)

@@ -3,6 +3,7 @@ package render
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -35,6 +36,7 @@ const (
 const (
 	UnstableOutput = "UnstableOutput"
 	Oscillation    = "Oscillation"
+	Fight          = "Fight"
 	EmbeddedNull   = "EmbeddedNull"
 )
 
@@ -85,7 +87,7 @@ func (s *SpinReport) Err() error {
 	if more := len(s.Loops) - maxFindings; more > 0 {
 		lines = append(lines, fmt.Sprintf("and %d more", more))
 	}
-	return fmt.Errorf("%s", strings.Join(lines, "\n"))
+	return errors.New(strings.Join(lines, "\n"))
 }
 
 type spinCheck struct {
@@ -107,6 +109,9 @@ func (r *Request) CheckSpin(ctx context.Context, run xfn.Runner, kinds Kinds) (*
 		return nil, fmt.Errorf("a repeat of pass %d: %w", c.Passes, err)
 	}
 	c.explain(rounds)
+	if clash := last.outcome.clash; clash != nil {
+		c.report(Fight, path{clash.Second}, fmt.Sprintf("is the same object as resource %q; give them different names", clash.First), last.outcome)
+	}
 	if err := c.inspect(last.outcome, kinds); err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/encoding/protowire"
@@ -78,6 +79,9 @@ func decodeRequest(data []byte) (in render.Inputs, functions []runtimes.Function
 			errs = append(errs, fmt.Errorf("%s: %w", name, err))
 		}
 		for _, body := range bodies {
+			if len(body) == 0 {
+				continue // The CLI sends one for a document that is all comment.
+			}
 			o, err := manifest.New(name, body)
 			objects, errs = append(objects, o), append(errs, err)
 		}
@@ -97,6 +101,7 @@ func decodeRequest(data []byte) (in render.Inputs, functions []runtimes.Function
 		Observed: many(inObserved, "observed_resources"), Required: many(inRequired, "required_resources"),
 		Credentials: many(inCredentials, "credentials"), Schemas: many(inSchemas, "required_schemas"),
 	}
+	in.Observed = slices.DeleteFunc(in.Observed, func(o *manifest.Object) bool { return o.GetName() == "" })
 	listed, err := m.messages(inFunctions)
 	for _, f := range listed {
 		functions = append(functions, runtimes.Function{Name: f.text(functionName), Address: f.text(functionAddress), Runtime: runtimes.Development})
