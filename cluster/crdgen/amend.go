@@ -48,6 +48,10 @@ func amend(crds crdSet) error {
 	// A default here would change the hash of Compositions stored before v2.5.
 	edit("spec.pipeline.credentials.resolvePolicy", func(s *schema) { s.Default = nil }, compositions...)
 
+	for path, rules := range templateRules() {
+		edit(path, func(s *schema) { s.XValidations = append(s.XValidations, rules...) }, "compositions"+api)
+	}
+
 	// Older API servers refuse a map list whose key is optional.
 	edit(pod+".hostAliases", func(s *schema) { s.Required = []string{"ip"} }, "deploymentruntimeconfigs"+pkg)
 	edit(pod+".imagePullSecrets", func(s *schema) { s.Required = []string{"name"} }, "deploymentruntimeconfigs"+pkg)

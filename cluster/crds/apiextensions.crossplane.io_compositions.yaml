@@ -252,6 +252,26 @@ spec:
                               required:
                               - type
                               type: object
+                              x-kubernetes-validations:
+                              - message: match.patterns must not be empty
+                                rule: self.type != 'match' || has(self.match) && has(self.match.patterns)
+                                  && size(self.match.patterns) > 0
+                              - message: convert is required for type convert
+                                rule: self.type != 'convert' || has(self.convert)
+                              - message: 'math needs the operand of its type: multiply,
+                                  clampMin or clampMax'
+                                rule: 'self.type != ''math'' || has(self.math) &&
+                                  (self.math.type == ''Multiply'' ? has(self.math.multiply)
+                                  : self.math.type == ''ClampMin'' ? has(self.math.clampMin)
+                                  : has(self.math.clampMax))'
+                              - message: 'string needs the field of its type: fmt,
+                                  convert, join, regexp.match or trim'
+                                rule: 'self.type != ''string'' || has(self.string)
+                                  && (self.string.type == ''Format'' ? has(self.string.fmt)
+                                  : self.string.type == ''Convert'' ? has(self.string.convert)
+                                  : self.string.type == ''Join'' ? has(self.string.join)
+                                  : self.string.type == ''Regexp'' ? has(self.string.regexp)
+                                  && self.string.regexp.match != '''' : has(self.string.trim))'
                             type: array
                           type:
                             default: FromCompositeFieldPath
@@ -263,6 +283,15 @@ spec:
                             - CombineToComposite
                             type: string
                         type: object
+                        x-kubernetes-validations:
+                        - message: a patch set cannot include another
+                          rule: self.type != 'PatchSet'
+                        - message: fromFieldPath is required for this type of patch
+                          rule: has(self.fromFieldPath) || !self.type.endsWith('Path')
+                        - message: combine and toFieldPath are required for this type
+                            of patch
+                          rule: '!self.type.startsWith(''Combine'') || has(self.combine)
+                            && has(self.toFieldPath)'
                       type: array
                   required:
                   - name
@@ -612,6 +641,26 @@ spec:
                               required:
                               - type
                               type: object
+                              x-kubernetes-validations:
+                              - message: match.patterns must not be empty
+                                rule: self.type != 'match' || has(self.match) && has(self.match.patterns)
+                                  && size(self.match.patterns) > 0
+                              - message: convert is required for type convert
+                                rule: self.type != 'convert' || has(self.convert)
+                              - message: 'math needs the operand of its type: multiply,
+                                  clampMin or clampMax'
+                                rule: 'self.type != ''math'' || has(self.math) &&
+                                  (self.math.type == ''Multiply'' ? has(self.math.multiply)
+                                  : self.math.type == ''ClampMin'' ? has(self.math.clampMin)
+                                  : has(self.math.clampMax))'
+                              - message: 'string needs the field of its type: fmt,
+                                  convert, join, regexp.match or trim'
+                                rule: 'self.type != ''string'' || has(self.string)
+                                  && (self.string.type == ''Format'' ? has(self.string.fmt)
+                                  : self.string.type == ''Convert'' ? has(self.string.convert)
+                                  : self.string.type == ''Join'' ? has(self.string.join)
+                                  : self.string.type == ''Regexp'' ? has(self.string.regexp)
+                                  && self.string.regexp.match != '''' : has(self.string.trim))'
                             type: array
                           type:
                             default: FromCompositeFieldPath
@@ -623,6 +672,15 @@ spec:
                             - CombineToComposite
                             type: string
                         type: object
+                        x-kubernetes-validations:
+                        - message: patchSetName is required for type PatchSet
+                          rule: self.type != 'PatchSet' || has(self.patchSetName)
+                        - message: fromFieldPath is required for this type of patch
+                          rule: has(self.fromFieldPath) || !self.type.endsWith('Path')
+                        - message: combine and toFieldPath are required for this type
+                            of patch
+                          rule: '!self.type.startsWith(''Combine'') || has(self.combine)
+                            && has(self.toFieldPath)'
                       type: array
                     readinessChecks:
                       default:
@@ -664,6 +722,16 @@ spec:
                         required:
                         - type
                         type: object
+                        x-kubernetes-validations:
+                        - message: fieldPath is required for this type of check
+                          rule: self.type == 'None' || self.type == 'MatchCondition'
+                            || has(self.fieldPath) && self.fieldPath != ''
+                        - message: matchString must not be empty
+                          rule: self.type != 'MatchString' || has(self.matchString)
+                            && self.matchString != ''
+                        - message: matchInteger must not be 0
+                          rule: self.type != 'MatchInteger' || has(self.matchInteger)
+                            && self.matchInteger != 0
                       type: array
                   required:
                   - base
@@ -686,6 +754,13 @@ spec:
               rule: '!has(self.mode) || self.mode != ''Pipeline'' || has(self.pipeline)'
             - message: an array of resources is required in Resources mode
               rule: '!has(self.mode) || self.mode != ''Resources'' || has(self.resources)'
+            - message: at least one template is required in Resources mode
+              rule: '!has(self.resources) || size(self.resources) > 0 || has(self.mode)
+                && self.mode == ''Pipeline'''
+            - message: either all resources have a name, or none has
+              rule: '!has(self.resources) || self.resources.all(r, has(r.name) &&
+                r.name != '''') || !self.resources.exists(r, has(r.name) && r.name
+                != '''')'
         type: object
     served: true
     storage: true
