@@ -119,8 +119,8 @@ func (u *usage) terminating() bool { return u.GetDeletionTimestamp() != nil }
 func (u *usage) finalized() bool   { return slices.Contains(u.GetFinalizers(), finalizer) }
 
 // outlastsUser reports whether the Usage must stay until its using object is
-// gone. An XR's resources are all deleted at once, the Usage among them, so
-// without this it would order nothing.
+// gone. Deleting an XR in the foreground deletes the Usage along with all the
+// rest, so without this it would order nothing.
 func (u *usage) outlastsUser() bool {
 	return u.GetLabels()[xcrd.LabelKeyNamePrefixForComposed] != "" && u.by != nil && u.by.Name != ""
 }
