@@ -91,9 +91,11 @@ func (c *Core) Log() string {
 	return string(data)
 }
 
-// tail returns the last log lines that contain match.
+// tail returns the last log lines that contain match, without start-up notices.
 func (c *Core) tail(match string) string {
-	lines := slices.DeleteFunc(strings.Split(c.Log(), "\n"), func(l string) bool { return !strings.Contains(l, match) })
+	lines := slices.DeleteFunc(strings.Split(c.Log(), "\n"), func(l string) bool {
+		return !strings.Contains(l, match) || strings.Contains(l, `"msg":"Starting `)
+	})
 	for i, l := range lines {
 		lines[i] = l[:min(len(l), 600)]
 	}
@@ -161,4 +163,4 @@ func httpDo(ctx context.Context, method, url, body string) ([]byte, error) {
 	return data, nil
 }
 
-func last[T any](s []T, n int) []T { return s[max(0, len(s)-n):] }
+func last[S ~[]E, E any](s S, n int) S { return s[max(0, len(s)-n):] }
