@@ -9,20 +9,21 @@ import (
 )
 
 // mergeLive merges the value that the patch's path has in target into the one
-// that it has in live, and stores the result in target.
+// that it has in live, and stores the result in target. If target has none, or
+// null, the live value stays, even under a policy without merge options.
 func (p patch) mergeLive(target, live map[string]any) error {
-	if p.merge == nil || !p.explicitTo {
+	if !p.mergesLive {
 		return nil
 	}
 	// A path that cannot be read, such as one with a wildcard, has nothing to merge.
 	ours, _ := fieldpath.Pave(target).GetValue(p.to)
 	theirs, _ := fieldpath.Pave(live).GetValue(p.to)
-	if ours == nil || theirs == nil {
+	if theirs == nil || ours != nil && p.merge == nil {
 		return nil
 	}
 	paved := fieldpath.Pave(target)
 	err := paved.SetValue(p.to, theirs)
-	if err == nil {
+	if err == nil && ours != nil {
 		err = mergeAt(paved, p.to, ours, p.merge)
 	}
 	if err != nil {

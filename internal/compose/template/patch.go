@@ -29,7 +29,7 @@ type patch struct {
 	transforms []transform
 
 	to         string
-	explicitTo bool
+	mergesLive bool
 	merge      *fieldpath.MergeOptions
 }
 
@@ -71,7 +71,7 @@ func compilePatch(source v1.Patch) (patch, error) {
 	p := patch{
 		toXR:       typ == "ToCompositeFieldPath" || typ == "CombineToComposite",
 		to:         valueOf(cmp.Or(source.ToFieldPath, source.FromFieldPath)),
-		explicitTo: source.ToFieldPath != nil,
+		mergesLive: source.ToFieldPath != nil && source.Policy != nil,
 	}
 	switch typ {
 	case "FromCompositeFieldPath", "ToCompositeFieldPath":

@@ -144,7 +144,7 @@ func (t *Template) Render(xr *unstructured.Unstructured, ref types.NamespacedNam
 }
 
 // MergeLive returns what to send for a rendered resource that already exists.
-// Patches with merge options and an explicit toFieldPath merge a second time,
+// Patches with a policy and an explicit toFieldPath merge a second time,
 // into the live value. So appended elements accumulate, and keepMapValues keeps
 // live values.
 func (t *Template) MergeLive(rendered, live *unstructured.Unstructured) (*unstructured.Unstructured, error) {
