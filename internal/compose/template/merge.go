@@ -21,6 +21,11 @@ func (p patch) mergeLive(target, live map[string]any) error {
 	if theirs == nil || ours != nil && p.merge == nil {
 		return nil
 	}
+	if reflect.DeepEqual(ours, theirs) {
+		// The library would merge two empty arrays into null, which deletes the
+		// field until the next pass restores it.
+		return nil
+	}
 	paved := fieldpath.Pave(target)
 	err := paved.SetValue(p.to, theirs)
 	if err == nil && ours != nil {

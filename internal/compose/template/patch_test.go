@@ -1,6 +1,7 @@
 package template
 
 import (
+	"reflect"
 	"strings"
 	"testing"
 
@@ -106,6 +107,7 @@ func TestTheSecondMergeIsIntoTheLiveObject(t *testing.T) {
 		"live values are kept":  {merging("keepMapValues: true"), "a: {b: 1, c: 1}", "a: {b: 2}", "a: {b: 2, c: 1}"},
 		"a live scalar is kept": {merging("keepMapValues: true"), "a: 1", "a: 2", "a: 2"},
 		"ours win":              {merging(""), "a: {b: 1}", "a: {b: 2, c: 2}, other: 2", "a: {b: 1, c: 2}"},
+		"both empty":            {merging("appendSlice: true"), "a: []", "a: []", "a: []"},
 		"nothing live":          {merging("appendSlice: true"), "a: [1]", "", "a: [1]"},
 		"nothing of ours":       {merging("appendSlice: true"), "", "a: [1]", "a: [1]"},
 		"null deletes nothing":  {copyPatch + "fromFieldPath: a, toFieldPath: a, policy: {}", "a: null", "a: 1", "a: 1"},
@@ -134,5 +136,27 @@ func TestTheSecondMergeIsIntoTheLiveObject(t *testing.T) {
 				equal(t, again, got)
 			}
 		})
+	}
+}
+
+func TestEveryMergeComesToRest(t *testing.T) {
+	values := []string{
+		"", "a: null", "a: 0", "a: s", "a: []", "a: [1, 2]", "a: [2, {k: v}]", "a: {}",
+		"a: {l: []}", "a: {b: 1, l: [1]}", "a: {b: '', c: {l: [1], d: false}, l: [2]}", "a: {c: {l: []}, l: [1]}",
+	}
+	for _, options := range []string{"", "keepMapValues: true", "appendSlice: true", "appendSlice: true, keepMapValues: true"} {
+		template := loadOne(t, "", "patches: [{"+merging(options)+"}]")
+		for _, ours := range values {
+			for _, live := range values {
+				first, err := template.MergeLive(object(t, ours), object(t, live))
+				if err != nil {
+					continue // The types do not fit, so nothing is written.
+				}
+				second, err := template.MergeLive(object(t, ours), first)
+				if err != nil || !reflect.DeepEqual(first, second) {
+					t.Errorf("{%s} of {%s} into {%s}: %v, and then %v, %v", options, ours, live, first, second, err)
+				}
+			}
+		}
 	}
 }
