@@ -43,6 +43,7 @@ type startCmd struct {
 	SyncInterval            time.Duration `default:"1h" help:"Audit each XR this long after its last pass; 0 is never." short:"s"`
 	MinPollInterval         time.Duration `default:"1s" help:"Least interval that the crossplane.io/poll-interval annotation can ask for."`
 	FunctionTTL             string        `default:"explicit" enum:"explicit,always,never" help:"When a function's TTL schedules a pass: explicit (unless it is the SDKs' 60s), always or never."`
+	Readiness               string        `default:"truthful" enum:"truthful,strict" help:"Whether a ProviderConfig counts as ready once it exists (truthful), or never, as upstream has it (strict)."`
 	MaxFunctionMessageSize  byteSize      `default:"32Mi" help:"Largest request to, or response from, a function."`
 
 	EnableUsages bool `default:"true" help:"Enforce Usages, unless webhooks are off."`
@@ -126,6 +127,7 @@ func (c *startCmd) controllerOptions() controller.Options {
 		SyncInterval:             c.SyncInterval,
 		MinPollInterval:          c.MinPollInterval,
 		FunctionTTL:              c.FunctionTTL,
+		StrictReadiness:          c.Readiness == "strict",
 		MaxFunctionMessageSize:   int(c.MaxFunctionMessageSize),
 		RestrictNamespacedEvents: c.RestrictNamespacedEvents,
 		Usages:                   c.EnableUsages && c.EnableWebhooks,

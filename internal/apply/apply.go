@@ -88,11 +88,15 @@ func Without(changes, other []Change) []Change {
 	})
 }
 
-// A Request is one forced apply.
+// A Request is one forced apply, or one merge patch.
 type Request struct {
 	Intent      *unstructured.Unstructured
 	Manager     string
 	Subresource string
+
+	// Merge sends a JSON merge patch in ManagerCore's name instead or, with no
+	// UID, creates the object.
+	Merge bool
 
 	// UID, if set, keeps the apply from creating the object anew.
 	UID types.UID
@@ -101,12 +105,23 @@ type Request struct {
 	ResourceVersion string
 }
 
+// Compare finds what the request would alter in an object.
+func (r Request) Compare(live *unstructured.Unstructured) Diff {
+	if r.Merge {
+		return CompareMerge(live, r.Intent)
+	}
+	return Compare(live, r.Intent, r.Manager)
+}
+
 // Send makes the request.
 func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstructured.Unstructured, error) {
 	body := &unstructured.Unstructured{Object: maps.Clone(r.Intent.Object)}
 	body.Object["metadata"] = maps.Clone(child(body.Object, "metadata"))
 	body.SetUID(r.UID)
 	body.SetResourceVersion(r.ResourceVersion)
+	if r.Merge && r.UID == "" {
+		return c.Create(ctx, body, metav1.CreateOptions{FieldManager: ManagerCore})
+	}
 	data, err := json.Marshal(body.Object)
 	if err != nil {
 		return nil, fmt.Errorf("cannot encode the object: %w", err)
@@ -114,6 +129,9 @@ func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstru
 	var subresources []string
 	if r.Subresource != "" {
 		subresources = append(subresources, r.Subresource)
+	}
+	if r.Merge {
+		return c.Patch(ctx, body.GetName(), types.MergePatchType, data, metav1.PatchOptions{FieldManager: ManagerCore}, subresources...)
 	}
 	return c.Patch(ctx, body.GetName(), types.ApplyPatchType, data, metav1.PatchOptions{FieldManager: r.Manager, Force: new(true)}, subresources...)
 }
@@ -123,7 +141,7 @@ func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstru
 // Leaving the map out has the effect that was meant.
 func (r Request) SendChanges(ctx context.Context, c dynamic.ResourceInterface, changes []Change) (*unstructured.Unstructured, error) {
 	result, err := r.Send(ctx, c)
-	if !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), `"null"`) {
+	if r.Merge || !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), `"null"`) {
 		return result, err
 	}
 	var emptied []Change

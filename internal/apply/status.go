@@ -21,6 +21,7 @@ type Status struct {
 	xr     *unstructured.Unstructured
 	owners owners
 	fields map[string]any
+	merge  bool
 
 	conditions []corev2.Condition
 	mine       map[corev2.ConditionType]bool
@@ -43,6 +44,12 @@ func NewStatus(xr *unstructured.Unstructured) *Status {
 		s.mine[c.Type] = true
 	}
 	return s
+}
+
+// NewMergedStatus is NewStatus for mode Resources, whose status is a merge
+// patch: fields are never removed, and unknown ones are pruned, not refused.
+func NewMergedStatus(xr *unstructured.Unstructured) *Status {
+	return &Status{xr: xr, merge: true, fields: map[string]any{}, conditions: Conditions(xr), mine: map[corev2.ConditionType]bool{}}
 }
 
 // Conditions returns an object's status conditions.
@@ -138,11 +145,15 @@ func (s *Status) index(t corev2.ConditionType) int {
 // Fields returns the pipeline's part of the status, as an intent, and its Diff
 // from the live XR.
 func (s *Status) Fields() (*unstructured.Unstructured, Diff) {
-	w := &walker{at: []step{{field: "status"}}}
-	w.fields(s.fields, child(s.xr.Object, "status"), s.owners, Bookkeeping...)
 	fields := maps.Clone(s.fields)
 	maps.DeleteFunc(fields, func(key string, _ any) bool { return slices.Contains(Bookkeeping, key) })
-	return &unstructured.Unstructured{Object: map[string]any{"status": fields}}, w.done()
+	intent := &unstructured.Unstructured{Object: map[string]any{"status": fields}}
+	if s.merge {
+		return intent, CompareMerge(s.xr, intent)
+	}
+	w := &walker{at: []step{{field: "status"}}}
+	w.fields(s.fields, child(s.xr.Object, "status"), s.owners, Bookkeeping...)
+	return intent, w.done()
 }
 
 // Request returns the apply that stores the status. It is conditional, so a
@@ -152,7 +163,7 @@ func (s *Status) Request() Request {
 	shared := len(s.owners.under(prefixField+"conditions").others()) > 0
 	var conditions []any
 	for _, c := range s.conditions {
-		if !s.mine[c.Type] {
+		if !s.mine[c.Type] && !s.merge {
 			continue
 		}
 		m := map[string]any{
@@ -173,7 +184,10 @@ func (s *Status) Request() Request {
 	}
 	intent := Skeleton(s.xr)
 	intent.Object["status"] = status
-	return Request{Intent: intent, Manager: ManagerComposite, Subresource: "status", UID: s.xr.GetUID(), ResourceVersion: s.xr.GetResourceVersion()}
+	return Request{
+		Intent: intent, Manager: ManagerComposite, Merge: s.merge, Subresource: "status",
+		UID: s.xr.GetUID(), ResourceVersion: s.xr.GetResourceVersion(),
+	}
 }
 
 func (s *Status) hadMessage(t corev2.ConditionType) bool {

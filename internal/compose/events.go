@@ -14,17 +14,24 @@ type Event struct {
 	Warning bool
 	Reason  string
 	Message string
+
+	// ForClaim is the message, if any, that the XR's claim is to get too.
+	ForClaim string
 }
 
 // Events returns what the plan has to tell the XR's owner.
 func (p *Plan) Events() []Event {
 	var events []Event
 	for _, r := range p.Results {
-		events = append(events, Event{
+		e := Event{
 			Warning: r.Severity != fnv1.Severity_SEVERITY_NORMAL,
 			Reason:  r.Reason,
 			Message: fmt.Sprintf("Pipeline step %q: %s", r.Step, r.Message),
-		})
+		}
+		if r.ForClaim {
+			e.ForClaim = r.Message
+		}
+		events = append(events, e)
 	}
 	for _, r := range p.Resources {
 		if r.Displaced != "" {

@@ -35,17 +35,22 @@ func (c Composer) observeOne(ctx context.Context, o *unstructured.Unstructured) 
 	if err != nil {
 		return nil, fmt.Errorf("cannot encode it: %w", err)
 	}
-	r := &fnv1.Resource{Resource: body}
+	details, err := c.connectionDetails(ctx, o)
+	return &fnv1.Resource{Resource: body, ConnectionDetails: details}, err
+}
+
+func (c Composer) connectionDetails(ctx context.Context, o *unstructured.Unstructured) (map[string][]byte, error) {
 	name, _, _ := unstructured.NestedString(o.Object, "spec", "writeConnectionSecretToRef", "name")
 	if name == "" {
-		return r, nil
+		return nil, nil
 	}
 	// A namespaced object must not read another namespace's Secrets.
 	namespace, _, _ := unstructured.NestedString(o.Object, "spec", "writeConnectionSecretToRef", "namespace")
-	if r.ConnectionDetails, _, err = c.secret(ctx, cmp.Or(o.GetNamespace(), namespace), name); err != nil {
+	details, _, err := c.secret(ctx, cmp.Or(o.GetNamespace(), namespace), name)
+	if err != nil {
 		return nil, fmt.Errorf("cannot get its connection secret: %w", err)
 	}
-	return r, nil
+	return details, nil
 }
 
 func (c Composer) credentials(ctx context.Context, wanted []xpv1.FunctionCredentials) (map[string]*fnv1.Credentials, error) {

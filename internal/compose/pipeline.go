@@ -26,6 +26,11 @@ type Input struct {
 	// Observed composed resources, by composition resource name.
 	Observed map[string]*unstructured.Unstructured
 
+	// Refs are the XR's resourceRefs, and Taken those of them that another owner
+	// controls. Only mode Resources uses them.
+	Refs  []Ref
+	Taken map[Identity]bool
+
 	// Context, if set, is the context that the first step sees.
 	Context *structpb.Struct
 
@@ -41,17 +46,35 @@ type Composer struct {
 
 	// Secrets supplies credentials and connection details. The default is Source.
 	Secrets xfn.Source
+
+	// StrictReadiness makes a ProviderConfig as unready as upstream finds it.
+	StrictReadiness bool
 }
 
 // Compose returns a plan, even with an error.
 func (c Composer) Compose(ctx context.Context, in Input) (*Plan, error) {
 	p := &Plan{Context: in.Context}
-	if mode := in.Revision.EffectiveMode(); mode != v1.ModePipeline {
-		return p, fmt.Errorf("mode %s is not supported yet; use mode %s with function-patch-and-transform", mode, v1.ModePipeline)
+	plan := c.runPipeline
+	if in.Revision.EffectiveMode() == v1.ModeResources {
+		plan = c.runTemplates
 	}
+	if err := plan(ctx, in, p); err != nil {
+		return p, err
+	}
+	for i, r := range p.Resources {
+		// It has no conditions, so waiting for Ready would be waiting for ever.
+		config := r.Object.GetKind() == "ProviderConfig" || r.Object.GetKind() == "ClusterProviderConfig"
+		if config && !c.StrictReadiness && r.Ready == fnv1.Ready_READY_UNSPECIFIED && in.Observed[r.Name] != nil {
+			p.Resources[i].Ready = fnv1.Ready_READY_TRUE
+		}
+	}
+	return p, checkClash(p.Resources)
+}
+
+func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 	observed, err := c.observe(ctx, in)
 	if err != nil {
-		return p, err
+		return err
 	}
 
 	desired := &fnv1.State{}
@@ -59,20 +82,20 @@ func (c Composer) Compose(ctx context.Context, in Input) (*Plan, error) {
 		req := &fnv1.RunFunctionRequest{Observed: observed, Desired: desired, Context: cmp.Or(p.Context, &structpb.Struct{})}
 		rsp, err := c.runStep(ctx, step, req, in.Hints[step.Step])
 		if err != nil {
-			return p, fmt.Errorf("cannot run Composition pipeline step %q: %w", step.Step, err)
+			return fmt.Errorf("cannot run Composition pipeline step %q: %w", step.Step, err)
 		}
 		if err := p.absorb(step.Step, rsp); err != nil {
-			return p, err
+			return err
 		}
 		desired = cmp.Or(rsp.GetDesired(), &fnv1.State{})
 	}
 
 	if p.Resources, err = render(in, desired.GetResources()); err != nil {
-		return p, err
+		return err
 	}
 	xr := desired.GetComposite()
 	p.Composite, p.CompositeReady, p.ConnectionDetails = fromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
-	return p, checkClash(p.Resources)
+	return nil
 }
 
 // FunctionOf returns the name of the Function that a step calls.

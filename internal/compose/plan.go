@@ -5,6 +5,7 @@ package compose
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -18,10 +19,19 @@ import (
 // A Plan is what a Composition wants for one XR. After an error it holds only
 // the steps, results and conditions that came before.
 type Plan struct {
-	// Resources are ordered by name.
+	// Merge is set in mode Resources, where objects are written as JSON merge
+	// patches, and an XR's refs follow the order of its templates.
+	Merge bool
+
+	// Resources are in template order if Merge is set, and otherwise by name.
 	Resources []Resource
 
-	// Composite is the body of the desired XR. A cluster uses only its status.
+	// Unfinished is a failure to read back from the resources. They are to be
+	// written all the same, but nothing is known about the XR.
+	Unfinished error
+
+	// Composite is the body of the desired XR, of which a cluster uses only the
+	// status. If Merge is set it is a patch, and all of it is used.
 	Composite         map[string]any
 	CompositeReady    fnv1.Ready
 	ConnectionDetails map[string][]byte
@@ -39,6 +49,10 @@ type Resource struct {
 	Name   string
 	Object *unstructured.Unstructured
 	Ready  fnv1.Ready
+
+	// Err is why a template could not be rendered. Object then has no more than
+	// the identity, if any, that the resource already had.
+	Err error
 
 	// Generated is set if the object's name was made up in this plan.
 	Generated bool
@@ -86,6 +100,7 @@ func (p *Plan) Ready() corev2.Condition {
 			unready = append(unready, r.Name)
 		}
 	}
+	slices.Sort(unready)
 	switch {
 	case p.CompositeReady == fnv1.Ready_READY_FALSE:
 		return corev2.Creating()

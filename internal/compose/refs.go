@@ -77,7 +77,10 @@ func SortRefs(refs []Ref) {
 func (l Layout) SetRefs(xr *unstructured.Unstructured, refs []Ref) error {
 	items := make([]any, len(refs))
 	for i, r := range refs {
-		item := map[string]any{"apiVersion": r.APIVersion, "kind": r.Kind, "name": r.Name}
+		item := map[string]any{"apiVersion": r.APIVersion, "kind": r.Kind}
+		if r.Name != "" {
+			item["name"] = r.Name
+		}
 		if xr.GetNamespace() == "" && r.Namespace != "" {
 			item["namespace"] = r.Namespace
 		}

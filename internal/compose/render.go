@@ -53,6 +53,9 @@ func checkClash(resources []Resource) error {
 	claimed := make(map[Identity]string, len(resources))
 	for _, r := range resources {
 		id := RefTo(r.Object).Identity()
+		if id.Name == "" {
+			continue
+		}
 		if other, taken := claimed[id]; taken {
 			return &ClashError{First: other, Second: r.Name, Identity: id}
 		}
@@ -69,36 +72,48 @@ func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {
 	if o.GetKind() == "" || o.GroupVersionKind().Version == "" {
 		return errors.New("it needs a valid apiVersion and a kind")
 	}
-	labels, err := metadataMap(o, "labels")
+	labels, err := r.tie(xr, r.Name)
 	if err != nil {
 		return err
 	}
-	annotations, err := metadataMap(o, "annotations")
-	if err != nil {
-		return err
-	}
-
 	from := xr.GetLabels()
-	root := cmp.Or(from[xcrd.LabelKeyNamePrefixForComposed], xr.GetName())
-	labels[xcrd.LabelKeyNamePrefixForComposed] = root
 	if name, ns := from[xcrd.LabelKeyClaimName], from[xcrd.LabelKeyClaimNamespace]; name != "" && ns != "" {
 		labels[xcrd.LabelKeyClaimName], labels[xcrd.LabelKeyClaimNamespace] = name, ns
 	}
-	annotations[xcrd.AnnotationKeyCompositionResourceName] = r.Name
-
 	if ns := o.GetNamespace(); xr.GetNamespace() != "" && ns != xr.GetNamespace() {
 		r.Displaced = ns
 	}
-	if err := r.name(xr, observed, root); err != nil {
+	if err := r.name(xr, observed, rootOf(xr)); err != nil {
 		return err
 	}
-	if ns := xr.GetNamespace(); ns != "" {
-		o.SetNamespace(ns)
-	}
-	if err := meta.AddControllerReference(o, meta.AsController(meta.TypedReferenceTo(xr, xr.GroupVersionKind()))); err != nil {
-		return fmt.Errorf("cannot make the XR its controller: %w", err)
-	}
+	o.SetNamespace(cmp.Or(xr.GetNamespace(), o.GetNamespace()))
 	return nil
+}
+
+// rootOf returns the name of the outermost XR, which nested ones carry too.
+func rootOf(xr *unstructured.Unstructured) string {
+	return cmp.Or(xr.GetLabels()[xcrd.LabelKeyNamePrefixForComposed], xr.GetName())
+}
+
+// tie marks the object as the XR's, under a name unless that is empty, and
+// returns the object's labels.
+func (r *Resource) tie(xr *unstructured.Unstructured, name string) (map[string]any, error) {
+	labels, err := metadataMap(r.Object, "labels")
+	if err != nil {
+		return nil, err
+	}
+	labels[xcrd.LabelKeyNamePrefixForComposed] = rootOf(xr)
+	if name != "" {
+		annotations, err := metadataMap(r.Object, "annotations")
+		if err != nil {
+			return nil, err
+		}
+		annotations[xcrd.AnnotationKeyCompositionResourceName] = name
+	}
+	if err := meta.AddControllerReference(r.Object, meta.AsController(meta.TypedReferenceTo(xr, xr.GroupVersionKind()))); err != nil {
+		return nil, fmt.Errorf("cannot make the XR its controller: %w", err)
+	}
+	return labels, nil
 }
 
 // metadataMap returns the object's own labels or annotations map. The typed
@@ -155,14 +170,18 @@ func (r *Resource) name(xr, observed *unstructured.Unstructured, root string) er
 // generateName is the same every time, so a pass that dies before it records
 // the name cannot cause a duplicate.
 func generateName(prefix, seed string) string {
+	sum := sha256.Sum256([]byte(seed))
+	return joinName(prefix, hex.EncodeToString(sum[:])[:suffixLength])
+}
+
+func joinName(prefix, suffix string) string {
 	if !strings.HasSuffix(prefix, "-") {
 		prefix += "-"
 	}
-	if room := maxNameLength - suffixLength; len(prefix) > room {
+	if room := maxNameLength - len(suffix); len(prefix) > room {
 		prefix = prefix[:room-1] + "-"
 	}
-	sum := sha256.Sum256([]byte(seed))
-	return prefix + hex.EncodeToString(sum[:])[:suffixLength]
+	return prefix + suffix
 }
 
 // fromStruct is like AsMap, but gives whole numbers as int64, as decoding the

@@ -91,7 +91,7 @@ func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options)
 		Schemas:   &composite.Schemas{Client: openAPI.RESTClient(), Hub: hub},
 		Scheduler: queue.NewScheduler(o.MaxConcurrentReconciles), Limiter: limiter,
 		Identity:     fmt.Sprintf("system:serviceaccount:%s:%s", o.Namespace, o.ServiceAccount),
-		SyncInterval: o.SyncInterval, MinPollInterval: o.MinPollInterval, FunctionTTL: o.FunctionTTL,
+		SyncInterval: o.SyncInterval, MinPollInterval: o.MinPollInterval, FunctionTTL: o.FunctionTTL, StrictReadiness: o.StrictReadiness,
 	}
 	metrics.Registry.MustRegister(engine.Metrics, prometheus.NewGaugeFunc(
 		prometheus.GaugeOpts{Name: "stillplane_informers", Help: "Shared informers that are running."},

@@ -28,6 +28,8 @@ type Options struct {
 	MinPollInterval time.Duration
 	// FunctionTTL is "explicit", "always" or "never".
 	FunctionTTL string
+	// StrictReadiness gives a ProviderConfig no readiness of its own.
+	StrictReadiness bool
 	// MaxFunctionMessageSize bounds a function's request and response, in bytes.
 	MaxFunctionMessageSize int
 	// RestrictNamespacedEvents rules out events on cluster-scoped objects and

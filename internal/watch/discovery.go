@@ -3,6 +3,7 @@ package watch
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -15,6 +16,8 @@ import (
 type Mapping struct {
 	Resource   schema.GroupVersionResource
 	Namespaced bool
+	// HasStatus is set if the kind has a status subresource.
+	HasStatus bool
 }
 
 // An UnknownKindError means that the API server does not serve a kind.
@@ -73,7 +76,8 @@ func (h *Hub) lookup(ctx context.Context, gvk schema.GroupVersionKind) (Mapping,
 	}
 	for _, r := range list.APIResources {
 		if r.Kind == gvk.Kind && !strings.Contains(r.Name, "/") {
-			return Mapping{Resource: gvk.GroupVersion().WithResource(r.Name), Namespaced: r.Namespaced}, true, nil
+			status := slices.ContainsFunc(list.APIResources, func(sub metav1.APIResource) bool { return sub.Name == r.Name+"/status" })
+			return Mapping{Resource: gvk.GroupVersion().WithResource(r.Name), Namespaced: r.Namespaced, HasStatus: status}, true, nil
 		}
 	}
 	return Mapping{}, false, nil

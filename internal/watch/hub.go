@@ -68,9 +68,13 @@ func (h *Hub) Len() int {
 }
 
 // Listen calls fn for every change to an object of the key's kind, starting
-// with those that exist, until stop is called. fn must not block.
+// with those that exist, until stop is called. fn must not block, and is
+// nil for a user that only reads.
 func (h *Hub) Listen(key Key, fn func(Event)) (inf *Informer, stop func()) {
 	inf = h.acquire(key)
+	if fn == nil {
+		return inf, sync.OnceFunc(func() { h.release(inf) })
+	}
 	inf.mu.Lock()
 	inf.listeners[&fn] = struct{}{}
 	existing := make([]Event, 0, len(inf.entries))

@@ -28,7 +28,8 @@ type Event struct {
 	Initial bool
 
 	// version is zero if the change cannot be ordered against a read.
-	version uint64
+	version  uint64
+	informer *Informer
 }
 
 type entry struct {
@@ -201,7 +202,7 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 
 // address finds who is to hear of a change.
 func (inf *Informer) address(name types.NamespacedName, old, e *entry, deleted bool) delivery {
-	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version}}
+	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version, informer: inf}}
 	if old != nil {
 		d.event.Old = old.body
 	}
@@ -231,6 +232,6 @@ func (inf *Informer) send(d delivery) {
 		fn(d.event)
 	}
 	for _, s := range d.subscribers {
-		s.deliver(inf, d.event)
+		s.deliver(d.event)
 	}
 }

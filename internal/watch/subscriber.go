@@ -94,8 +94,16 @@ func (s *Subscriber) news(o object, c change) bool {
 	return c.version > seen.version
 }
 
-func (s *Subscriber) deliver(inf *Informer, e Event) {
-	o, c := object{inf, e.Name}, change{e.version, e.Deleted}
+// IsNews reports whether an event that woke the subscriber is still unseen. It
+// may have been the echo of a write whose answer had yet to arrive.
+func (s *Subscriber) IsNews(e Event) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.news(object{e.informer, e.Name}, change{e.version, e.Deleted})
+}
+
+func (s *Subscriber) deliver(e Event) {
+	o, c := object{e.informer, e.Name}, change{e.version, e.Deleted}
 	s.mu.Lock()
 	if s.pending == nil {
 		s.pending = map[object]change{}

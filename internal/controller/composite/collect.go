@@ -153,9 +153,13 @@ func (p *pass) delete(ctx context.Context, f found) error {
 	object, err := apply.MergePatch(ctx, client, f.object, map[string]any{"metadata": map[string]any{"labels": labels}})
 	if err == nil {
 		p.deps.Wrote(f.informer, object)
+		propagation := metav1.DeletePropagationForeground
+		if p.plan.Merge {
+			propagation = metav1.DeletePropagationBackground
+		}
 		err = client.Delete(ctx, object.GetName(), metav1.DeleteOptions{
 			Preconditions:     metav1.NewUIDPreconditions(string(object.GetUID())),
-			PropagationPolicy: new(metav1.DeletePropagationForeground),
+			PropagationPolicy: &propagation,
 		})
 	}
 	switch {

@@ -35,6 +35,10 @@ type damper struct {
 	// saved is the annotation last written, or nil.
 	saved any
 
+	// patched is the user digest as our own patch to the XR's spec left it, and
+	// unpatched the one that it stands for.
+	patched, unpatched uint64
+
 	// earlier is the last pass that changed a restless field, and its plan.
 	earlier     *recording
 	earlierPlan *compose.Plan
@@ -49,7 +53,10 @@ func (p *pass) track() {
 		m.tracker = &spin.Tracker{}
 	}
 	in := spin.Inputs{User: p.userDigest(), TTL: p.interval(), Expired: p.rung[alarmTTL]}
-	in.Inside, in.Outside = p.source.digests()
+	if in.User == m.patched {
+		in.User = m.unpatched
+	}
+	in.Inside, in.Outside = p.source.digests(p.live)
 	p.history = m.tracker.Begin(spin.Setting{
 		Now: time.Now(), Policies: p.Policies, XR: p.live, Inputs: in,
 		Composition: spin.Composition{Name: p.selection.CompositionName, Revision: rev.Name, Labels: rev.Labels},
@@ -71,6 +78,11 @@ func (p *pass) track() {
 			p.history.Observe(s, nil)
 		}
 	}
+}
+
+// disown keeps our own patch to the XR from passing for a user's edit.
+func (p *pass) disown() {
+	p.memory.patched, p.memory.unpatched = p.userDigest(), p.history.Inputs.User
 }
 
 // userDigest covers the revision, and the XR less what core itself sets on it.
@@ -97,7 +109,7 @@ func (p *pass) newWrite(ctx context.Context, s spin.Subject, o *unstructured.Uns
 	m := &p.memory.damper
 	if m.replay == nil && m.earlier != nil {
 		m.replay = sync.OnceValue(func() *compose.Plan {
-			plan, err := compose.Composer{Run: p.call, Source: m.earlier}.Compose(ctx, m.earlier.input)
+			plan, err := compose.Composer{Run: p.call, Source: m.earlier, StrictReadiness: p.StrictReadiness}.Compose(ctx, m.earlier.input)
 			if err != nil {
 				return m.earlierPlan // A failure shows nothing either way.
 			}
@@ -124,7 +136,9 @@ func output(plan *compose.Plan, s spin.Subject, c apply.Change) uint64 {
 	switch {
 	case s.Part == spin.PartNames:
 		return apply.Hash(names)
-	case s.Part == spin.PartStatus:
+	case s.Part == partSecret:
+		return apply.Hash(fmt.Sprint(plan.ConnectionDetails))
+	case s.Part != spin.PartResource:
 		body = plan.Composite
 	case c.Path == spin.PathExistence:
 		return apply.Hash(body != nil)

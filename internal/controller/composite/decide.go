@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -17,6 +18,9 @@ import (
 // A resourceMemory is what earlier passes learnt about one composed resource.
 type resourceMemory struct {
 	applied apply.Memory
+
+	// annotated is the object that was to be annotated with the resource's name.
+	annotated compose.Identity
 
 	// uid is the object's when it was last seen alive and not being deleted.
 	uid types.UID
@@ -67,7 +71,10 @@ func (p *pass) decide(ctx context.Context) error {
 		remembered[r.Name] = t.memory
 		p.tasks = append(p.tasks, t)
 		apply.Normalize(t.Object)
-		t.ref = compose.RefTo(t.Object)
+		if t.ref = compose.RefTo(t.Object); r.Err != nil {
+			t.err = planError{r.Err}
+			continue
+		}
 
 		inf, err := p.deps.Use(ctx, composedKey(t.ref.GVK()))
 		if err != nil {
@@ -81,9 +88,13 @@ func (p *pass) decide(ctx context.Context) error {
 		if t.err = p.locate(ctx, t); t.err == nil {
 			p.judge(ctx, t)
 		}
+		if xcrd.GetCompositionResourceName(t.Object) != "" {
+			t.memory.annotated = t.ref.Identity()
+		}
 	}
 	p.memory.resources = remembered
 	p.audit()
+	p.adviseOnReadiness()
 	return nil
 }
 
@@ -116,8 +127,7 @@ func (p *pass) locate(ctx context.Context, t *task) (err error) {
 
 // judge gives the task a request, unless that would change nothing or is held.
 func (p *pass) judge(ctx context.Context, t *task) {
-	manager := apply.ManagerFor(p.live)
-	request := &apply.Request{Intent: t.Object, Manager: manager}
+	request := &apply.Request{Intent: t.Object, Manager: apply.ManagerFor(p.live), Merge: p.plan.Merge}
 	t.write = p.newWrite(ctx, spin.Subject{Part: spin.PartResource, Name: t.Name}, t.Object)
 
 	if t.live == nil {
@@ -130,18 +140,21 @@ func (p *pass) judge(ctx context.Context, t *task) {
 		}
 	} else {
 		t.memory.saw(t.live)
-		v := t.memory.applied.Judge(t.live, t.Object, apply.Compare(t.live, t.Object, manager))
+		v := t.memory.applied.Judge(t.live, t.Object, request.Compare(t.live))
 		t.write.Object, t.write.Changes, t.write.SameIntent = t.live, v.Changes, v.SameIntent
+		if !request.Merge {
+			t.shed = apply.ShedCoOwner(t.live, request.Manager)
+		}
 		if !v.Needed {
-			t.shed = apply.ShedCoOwner(t.live, manager)
 			p.pair.metrics.wrote(writeSkipped)
 			return
 		}
 		d := p.review(t.write)
 		if d.Hold {
+			t.shed = nil
 			return
 		}
-		t.shed, request.UID = apply.ShedCoOwner(t.live, manager), t.live.GetUID()
+		request.UID = t.live.GetUID()
 		if len(d.Yield) > 0 {
 			// Leaving out a field that is ours deletes it, and it would be ours
 			// again if the object had been recreated or reverted meanwhile.

@@ -42,4 +42,5 @@ type Engine struct {
 	SyncInterval    time.Duration
 	MinPollInterval time.Duration
 	FunctionTTL     string
+	StrictReadiness bool
 }

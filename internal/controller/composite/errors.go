@@ -25,10 +25,24 @@ func (e composeError) Unwrap() error { return e.error }
 type unsyncedError struct {
 	names []string
 	first error
+	// transient is set if trying the same again might help.
+	transient bool
 }
 
 func (e unsyncedError) Error() string {
 	return fmt.Sprintf("Unsynced resources: %s: %v", compose.List(e.names), e.first)
+}
+
+// A planError follows from the XR and its resources alone.
+type planError struct{ error }
+
+// hopeless reports whether a failure will stand until a watched input changes.
+func hopeless(err error) bool {
+	if unsynced, ok := errors.AsType[unsyncedError](err); ok {
+		return !unsynced.transient
+	}
+	_, planned := errors.AsType[planError](err)
+	return planned
 }
 
 // A controlledError means that another owner has the object.
@@ -76,7 +90,11 @@ func (p *pass) failures() error {
 			return errStale
 		}
 		err := fmt.Errorf("cannot apply composed resource %q: %w", t.Name, t.err)
-		if _, controlled := errors.AsType[controlledError](err); controlled || apierrors.IsInvalid(err) {
+		if t.Err != nil {
+			err = fmt.Errorf("cannot render composed resource: %w", t.Err)
+		}
+		if _, controlled := errors.AsType[controlledError](err); controlled || apierrors.IsInvalid(err) || t.Err != nil {
+			unsynced.transient = unsynced.transient || t.Err == nil
 			if unsynced.names = append(unsynced.names, t.Name); unsynced.first == nil {
 				unsynced.first = err
 			}
@@ -94,6 +112,9 @@ func (p *pass) failures() error {
 // eventFor returns the Warning that goes with a failed pass.
 func eventFor(err error) compose.Event {
 	e := compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: err.Error()}
+	if _, ok := errors.AsType[publishError](err); ok {
+		e.Reason = reasonPublish
+	}
 	if denied, ok := errors.AsType[permissionError](err); ok {
 		e.Reason, e.Message = "RoleBasedAccessControl", denied.Error()
 	}

@@ -1,6 +1,7 @@
 package composite
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -24,6 +26,8 @@ type observation struct {
 	// found are the referred objects that exist and that no other controls.
 	found  []found
 	byName map[string]*unstructured.Unstructured
+	// taken are those that another controls.
+	taken map[compose.Identity]bool
 }
 
 type found struct {
@@ -37,13 +41,16 @@ func composedKey(gvk schema.GroupVersionKind) watch.Key {
 }
 
 func (p *pass) observe(ctx context.Context) (*observation, error) {
-	o := &observation{refs: p.kind.layout.Refs(p.live), referred: map[compose.Identity]bool{}, byName: map[string]*unstructured.Unstructured{}}
+	o := &observation{
+		refs: p.kind.layout.Refs(p.live), byName: map[string]*unstructured.Unstructured{},
+		referred: map[compose.Identity]bool{}, taken: map[compose.Identity]bool{},
+	}
 	// A tool that replaces the whole XR wipes its refs. Believing that would
 	// show the functions an XR with no resources.
 	if len(o.refs) == 0 {
 		o.refs = p.memory.refs
 	}
-	for _, ref := range o.refs {
+	for i, ref := range o.refs {
 		if ref.Name == "" || o.referred[ref.Identity()] {
 			continue
 		}
@@ -52,15 +59,20 @@ func (p *pass) observe(ctx context.Context) (*observation, error) {
 		if err != nil {
 			return nil, fmt.Errorf("cannot observe %s %q: %w", ref.Kind, ref.Name, err)
 		}
-		if object == nil || p.foreignController(object) != nil {
+		if object == nil {
 			continue
 		}
-		name := xcrd.GetCompositionResourceName(object)
-		if name == "" {
-			if name = p.rememberedName(object.GetUID()); name == "" {
-				return nil, fmt.Errorf("%s %q has no annotation %s; restore it, or remove the object from this XR's resourceRefs",
-					ref.Kind, ref.Name, xcrd.AnnotationKeyCompositionResourceName)
-			}
+		if p.foreignController(object) != nil {
+			o.taken[ref.Identity()] = true
+			continue
+		}
+		name := compose.ResourceName(&p.selection.Revision.Spec, i, object)
+		if name == "" && p.merges() {
+			continue // There is no template for it. It is let go, not deleted.
+		}
+		if name = cmp.Or(name, p.rememberedName(ref)); name == "" {
+			return nil, fmt.Errorf("%s %q has no annotation %s; restore it, or remove the object from this XR's resourceRefs",
+				ref.Kind, ref.Name, xcrd.AnnotationKeyCompositionResourceName)
 		}
 		o.found = append(o.found, found{name, object, inf})
 		// Two share a name while one of another kind takes the older's place.
@@ -88,14 +100,17 @@ func (p *pass) get(ctx context.Context, ref compose.Ref) (*unstructured.Unstruct
 }
 
 // rememberedName lets a removed annotation be repaired like any other drift.
-func (p *pass) rememberedName(uid types.UID) string {
+func (p *pass) rememberedName(ref compose.Ref) string {
 	for name, m := range p.memory.resources {
-		if m.uid == uid {
+		if m.annotated == ref.Identity() {
 			return name
 		}
 	}
 	return ""
 }
+
+// merges reports whether the XR is composed in mode Resources.
+func (p *pass) merges() bool { return p.selection.Revision.Spec.EffectiveMode() == v1.ModeResources }
 
 // foreignController returns an object's controller, unless that is this XR.
 func (p *pass) foreignController(o *unstructured.Unstructured) *metav1.OwnerReference {

@@ -66,7 +66,7 @@ func (p *pass) interval() time.Duration {
 
 func (p *pass) isAudit() bool {
 	r := p.rung
-	return r[alarmAudit] && !p.changed && !r[alarmFollowUp] && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping]
+	return r[alarmAudit] && !p.changed && !p.memory.followUp && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping]
 }
 
 // audit compares the plan with the last one. It is called for every plan.
@@ -96,9 +96,6 @@ func (p *pass) warn(reason, message string) {
 func (p *pass) pace(now time.Time) {
 	if p.isAudit() {
 		p.pair.metrics.repairs.Add(float64(p.writes.Load()))
-	}
-	if p.followUp {
-		p.next[alarmFollowUp] = now.Add(gather)
 	}
 	// The jitter is all early: what a TTL guards may have expired after it.
 	if d := p.interval(); d > 0 {

@@ -39,10 +39,14 @@ type memory struct {
 	uid types.UID
 	// basis is a digest of the XR and the selection that the last pass ended on.
 	basis uint64
+	// followUp is set if its writes changed what a function would act on.
+	followUp bool
 
-	refs      []compose.Ref
-	resources map[string]*resourceMemory
-	status    apply.Memory
+	refs                 []compose.Ref
+	resources            map[string]*resourceMemory
+	status, spec, secret apply.Memory
+	// published is when the connection Secret was written, until the status says so.
+	published time.Time
 	hints     map[string]*fnv1.Requirements
 
 	// failures, conflicts and idle count passes running that ended so.
@@ -118,7 +122,7 @@ func (p *pass) run(ctx context.Context) (err error) {
 	if err := p.decide(ctx); err != nil {
 		return composing(err)
 	}
-	return p.write(ctx)
+	return p.publish(ctx, p.write(ctx))
 }
 
 // guard keeps a bug that one XR meets from stopping all the others.
@@ -151,12 +155,11 @@ func (p *pass) begin() bool {
 		*m = memory{uid: p.live.GetUID()}
 	}
 
-	p.changed = m.basis != p.basis() || p.deps.Dirty()
-	r := p.rung
-	if !p.changed && !r[alarmFollowUp] && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping] && !r[alarmAudit] {
-		if !r[alarmFlush] || p.flush(p.ctx) {
-			return false
-		}
+	edited, dirty, r := m.basis != p.basis(), p.deps.Dirty(), p.rung
+	p.changed = edited || dirty
+	due := edited || r[alarmEvent] && (dirty || m.followUp) || r[alarmRetry] || r[alarmTTL] || r[alarmDamping] || r[alarmAudit]
+	if !due && (!r[alarmFlush] || p.flush(p.ctx)) {
+		return false
 	}
 	p.deps.Begin()
 	p.selected = p.selection.Patched(p.live)
@@ -186,8 +189,11 @@ func (p *pass) checkRevision() error {
 }
 
 func (p *pass) compose(ctx context.Context) (err error) {
-	in := compose.Input{XR: p.selected, Revision: &p.selection.Revision.Spec, Observed: p.observed.byName, Hints: p.memory.hints}
-	p.plan, err = compose.Composer{Run: p.call, Source: p.source}.Compose(ctx, in)
+	in := compose.Input{
+		XR: p.selected, Revision: &p.selection.Revision.Spec, Hints: p.memory.hints,
+		Observed: p.observed.byName, Refs: p.observed.refs, Taken: p.observed.taken,
+	}
+	p.plan, err = compose.Composer{Run: p.call, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
 	p.events = append(p.events, p.plan.Events()...)
 	if err != nil {
 		return err
@@ -225,8 +231,11 @@ func (p *pass) finish(err error, took time.Duration) {
 		result, m.basis = resultCancelled, 0
 	case errors.Is(err, errStale):
 		result = resultConflict
-		p.next[alarmRetry] = now.Add(min(gather<<min(m.conflicts, 8), time.Second))
+		p.next[alarmRetry] = now.Add(min(minLull<<min(m.conflicts, 8), time.Second))
 		m.conflicts++
+	case hopeless(err):
+		result, m.failures, m.conflicts, m.retry = resultError, 0, 0, time.Time{}
+		p.pace(now)
 	case err != nil:
 		result = resultError
 		p.kind.log.V(1).Info("Cannot compose; will retry", "xr", p.name, "error", p.redact(err.Error()))
@@ -246,5 +255,6 @@ func (p *pass) finish(err error, took time.Duration) {
 	p.endHistory()
 	p.gauges.set(p.pair.metrics, p.deps.Keys(), m.episodes)
 	p.pair.metrics.passed(result, took)
-	p.schedule(p.next, m.idle)
+	m.followUp = p.followUp && (composed(err) || hopeless(err))
+	p.schedule(p.next, m.followUp, took, m.idle)
 }

@@ -59,7 +59,7 @@ func (p *pass) report(ctx context.Context, outcome error) error {
 	if errors.Is(err, errStale) {
 		return err
 	}
-	p.emit(outcome == nil)
+	p.emit(ctx, outcome == nil || hopeless(outcome))
 	if outcome == nil && err != nil {
 		p.kind.log.Info("Cannot update an XR", "xr", p.name, "error", p.redact(err.Error()))
 		return err
@@ -73,14 +73,21 @@ func composed(outcome error) bool {
 	return outcome == nil || unsynced
 }
 
+func (p *pass) newStatus() *apply.Status {
+	if p.merges() {
+		return apply.NewMergedStatus(p.live)
+	}
+	return apply.NewStatus(p.live)
+}
+
 func (p *pass) writeStatus(ctx context.Context, outcome error) error {
-	m, status := &p.memory, apply.NewStatus(p.live)
+	m, status := &p.memory, p.newStatus()
 	// Responsive comes first in the list, although it is known last.
 	if !slices.ContainsFunc(status.Conditions(), func(c corev2.Condition) bool { return c.Type == xpv1.TypeResponsive }) {
 		status.Set(xpv1.WatchCircuitClosed())
 	}
 	p.describe(status, outcome)
-	flipped := status.Flipped
+	flipped := status.Flipped && !p.merges()
 
 	var w spin.Write
 	var needed bool
@@ -106,7 +113,7 @@ func (p *pass) writeStatus(ctx context.Context, outcome error) error {
 	if err := p.applyXR(ctx, request, w.Changes); err != nil {
 		return err
 	}
-	m.reworded, m.rewordAt, m.reported = nil, time.Time{}, true
+	m.reworded, m.rewordAt, m.published, m.reported = nil, time.Time{}, time.Time{}, true
 	p.events = append(p.events, warning...)
 	if composed(outcome) {
 		p.learnStatus(w, fields, before, flipped)
@@ -126,6 +133,9 @@ func (p *pass) describe(status *apply.Status, outcome error) {
 			}
 		}
 		p.aimAtClaim(status)
+	}
+	if at := p.memory.published; !at.IsZero() {
+		status.Keep("connectionDetails", map[string]any{"lastPublishedTime": at.UTC().Format(time.RFC3339)})
 	}
 	if token, ok := meta.GetReconcileRequest(p.live); ok {
 		if handled, _, _ := unstructured.NestedString(p.live.Object, "status", "lastHandledReconcileAt"); handled != token {
@@ -175,7 +185,7 @@ func (p *pass) aimAtClaim(status *apply.Status) {
 
 func (p *pass) learnStatus(w spin.Write, fields, before *unstructured.Unstructured, flipped bool) {
 	m := &p.memory
-	after := apply.NewStatus(p.live)
+	after := p.newStatus()
 	desired, _ := fields.Object["status"].(map[string]any)
 	after.SetFields(desired)
 	_, residue := after.Fields()
@@ -232,26 +242,31 @@ func (p *pass) flush(ctx context.Context) bool {
 }
 
 func (p *pass) clean(e compose.Event) compose.Event {
-	e.Message = p.redact(e.Message)
+	e.Message, e.ForClaim = p.redact(e.Message), p.redact(e.ForClaim)
 	return e
 }
 
 // emit tells only what is new. After a restart everything is, so the first pass
 // keeps quiet unless it had something to write.
-func (p *pass) emit(succeeded bool) {
+func (p *pass) emit(ctx context.Context, whole bool) {
 	m := &p.memory.reporter
 	quiet := !m.reported && p.writes.Load() == 0
 	before := m.told
-	if m.reported = true; succeeded || len(m.told) > maxRememberedEvents {
+	if m.reported = true; whole || len(m.told) > maxRememberedEvents {
 		m.told = nil
 	}
+	var forClaim []compose.Event
 	for _, e := range p.events {
 		if e = p.clean(e); !before[e] && !m.told[e] && !quiet {
 			p.Events.Emit(p.live, e)
+			if e.ForClaim != "" {
+				forClaim = append(forClaim, compose.Event{Warning: e.Warning, Reason: e.Reason, Message: e.ForClaim})
+			}
 		}
 		if m.told == nil {
 			m.told = map[compose.Event]bool{}
 		}
 		m.told[e] = true
 	}
+	p.tellClaim(ctx, forClaim)
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 	"google.golang.org/protobuf/types/known/structpb"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -91,11 +92,14 @@ func (s *source) Schema(ctx context.Context, gvk schema.GroupVersionKind) (*stru
 	return openAPI, err
 }
 
-// digests cover the objects that an XR writes, and all the others.
-func (r *recording) digests() (inside, outside uint64) {
+// digests cover the objects that other XRs write, and all the others.
+func (r *recording) digests(xr *unstructured.Unstructured) (inside, outside uint64) {
 	for _, objects := range r.resources {
 		for _, o := range objects {
 			digest := apply.Hash(string(o.GetUID()) + o.GetResourceVersion())
+			if metav1.IsControlledBy(o, xr) {
+				continue // What the XR wrote itself is no input.
+			}
 			if _, composed := o.GetLabels()[xcrd.LabelKeyNamePrefixForComposed]; composed {
 				inside += digest
 			} else {

@@ -44,7 +44,7 @@ func (p *pass) write(ctx context.Context) error {
 	for _, t := range p.tasks {
 		p.absorb(t)
 	}
-	if err := p.failures(); err != nil {
+	if err := p.failures(); err != nil || p.plan.Unfinished != nil {
 		return err
 	}
 
@@ -143,21 +143,26 @@ func (p *pass) refs(others ...[]found) []compose.Ref {
 		}
 	}
 	for _, t := range p.tasks {
-		if t.informer != nil && !t.withheld {
+		// A ref that cannot be read would fail every later pass, even once the
+		// Composition is put right. So none is added, but none is dropped either.
+		switch id, observed := t.ref.Identity(), p.observed.byName[t.Name]; {
+		case t.informer != nil && !t.withheld:
 			add(t.ref)
-		}
-	}
-	// A ref that cannot be read would fail every later pass, even once the
-	// Composition is put right. So none is added, but none is dropped either.
-	for _, r := range p.observed.refs {
-		if slices.ContainsFunc(p.tasks, func(t *task) bool { return t.informer == nil && t.ref.Identity() == r.Identity() }) {
-			add(r)
+		case p.observed.referred[id]:
+			add(p.observed.refs[slices.IndexFunc(p.observed.refs, func(r compose.Ref) bool { return r.Identity() == id })])
+		case p.plan.Merge && observed != nil:
+			add(compose.RefTo(observed))
+		case p.plan.Merge:
+			// Anonymous templates find their objects by position.
+			refs = append(refs, compose.Ref{APIVersion: t.ref.APIVersion, Kind: t.ref.Kind, Namespace: p.name.Namespace})
 		}
 	}
 	for _, f := range slices.Concat(others...) {
 		add(compose.RefTo(f.object))
 	}
-	compose.SortRefs(refs)
+	if !p.plan.Merge {
+		compose.SortRefs(refs)
+	}
 	return refs
 }
 
@@ -201,7 +206,9 @@ func (p *pass) send(ctx context.Context, t *task) error {
 				t.request.ResourceVersion = t.result.GetResourceVersion()
 			}
 		}
-		t.result, err = t.request.SendChanges(ctx, client, t.write.Changes)
+		if t.result, err = t.request.SendChanges(ctx, client, t.write.Changes); apierrors.IsAlreadyExists(err) {
+			t.result, err = p.adopt(ctx, t)
+		}
 		return err
 	})
 	if err == nil {
@@ -222,6 +229,20 @@ func (p *pass) send(ctx context.Context, t *task) error {
 	return p.explain(err, t.informer, t.ref.Namespace, "create", "patch")
 }
 
+// adopt turns a create into a merge patch, unless another owner has the object.
+func (p *pass) adopt(ctx context.Context, t *task) (*unstructured.Unstructured, error) {
+	live, err := t.informer.Live(ctx, watch.NameOf(t.Object))
+	if live == nil {
+		return nil, cmp.Or(err, errStale)
+	}
+	if err := p.checkController(live); err != nil {
+		return nil, err
+	}
+	request := *t.request
+	request.UID, request.ResourceVersion = live.GetUID(), live.GetResourceVersion()
+	return request.Send(ctx, t.informer.Client(t.ref.Namespace))
+}
+
 // absorb learns from the outcome of a task.
 func (p *pass) absorb(t *task) {
 	metrics, m := p.pair.metrics, t.memory
@@ -235,7 +256,7 @@ func (p *pass) absorb(t *task) {
 		}
 		return
 	}
-	residue := apply.Compare(t.result, t.request.Intent, t.request.Manager)
+	residue := t.request.Compare(t.result)
 	m.applied.Learn(t.result, t.request.Intent, residue)
 	m.rejected = nil
 	m.saw(t.result)

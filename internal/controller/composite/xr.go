@@ -16,23 +16,27 @@ import (
 )
 
 const (
-	// gather lets the events of one burst share a pass.
-	gather = 20 * time.Millisecond
+	// The events of one burst share a pass. A burst ends with a lull as long as
+	// the last pass took, within these bounds, so a busy core gathers more.
+	minLull = 40 * time.Millisecond
+	maxLull = 250 * time.Millisecond
 
-	// maxSpacing is the most that passes which change nothing are kept apart.
+	// maxSpacing is the longest that a burst is waited out, and that passes
+	// which change nothing are kept apart.
 	maxSpacing = 500 * time.Millisecond
+
+	maxDeferred = 256
 )
 
 // An alarm is a reason to run at a set time. These are the only timers.
 type alarm int
 
 const (
-	alarmEvent    alarm = iota // Events have been gathered.
-	alarmFollowUp              // Our own write changed what a function sees.
-	alarmRetry                 // The backoff after a failure is over.
-	alarmTTL                   // A function's TTL or the poll annotation.
-	alarmDamping               // A held write is due, or an episode may end.
-	alarmFlush                 // A reworded condition is due.
+	alarmEvent   alarm = iota // Events, our own writes among them, have been gathered.
+	alarmRetry                // The backoff after a failure is over.
+	alarmTTL                  // A function's TTL or the poll annotation.
+	alarmDamping              // A held write is due, or an episode may end.
+	alarmFlush                // A reworded condition is due.
 	alarmAudit
 	alarms
 )
@@ -55,6 +59,10 @@ type xr struct {
 	due      [alarms]time.Time
 	ringing  [alarms]bool
 	timer    *time.Timer
+	deferred []watch.Event
+	// burst is when the first event now being gathered came.
+	burst time.Time
+	lull  time.Duration
 	// quiet is the earliest time for a pass over a change that looks idle.
 	quiet time.Time
 }
@@ -89,22 +97,34 @@ func (x *xr) forget() {
 
 // wake takes in a change to a dependency.
 func (x *xr) wake(e watch.Event) {
-	x.kind.metrics.allowed.Inc()
-	pressing, flipped := urgency(e)
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if pressing {
-		x.enqueue(queue.Normal)
+	// Until a pass ends, the echoes of its writes cannot be told from news.
+	if x.cancel != nil && len(x.deferred) < maxDeferred {
+		x.deferred = append(x.deferred, e)
 		return
 	}
-	at := time.Now().Add(gather)
-	if !flipped && x.quiet.After(at) {
-		at = x.quiet
-	}
-	if due := x.due[alarmEvent]; due.IsZero() || at.Before(due) {
-		x.due[alarmEvent] = at
+	x.kind.metrics.allowed.Inc()
+	switch pressing, flipped := urgency(e); {
+	case pressing:
+		x.ringing[alarmEvent] = true
+		x.enqueue(queue.Normal)
+	case flipped:
+		x.gather()
+	case x.due[alarmEvent].IsZero():
+		x.due[alarmEvent] = time.Now().Add(max(x.lull, time.Until(x.quiet)))
 		x.rewind()
 	}
+}
+
+// gather asks for a pass at the end of the present burst.
+func (x *xr) gather() {
+	now := time.Now()
+	if x.burst.IsZero() {
+		x.burst = now
+	}
+	x.due[alarmEvent] = now.Add(min(x.lull, maxSpacing-now.Sub(x.burst)))
+	x.rewind()
 }
 
 // urgency tells drift and deletion, which are pressing, and a condition's flip
@@ -156,7 +176,7 @@ func (x *xr) ring() {
 		if due.IsZero() || due.After(now) {
 			continue
 		}
-		x.due[a], x.ringing[a] = time.Time{}, true
+		x.due[a], x.ringing[a], x.burst = time.Time{}, true, time.Time{}
 		if alarm(a) == alarmAudit {
 			x.enqueue(queue.Low)
 		} else {
@@ -183,26 +203,40 @@ func (x *xr) work(p *pair, slot *queue.Slot) {
 	defer cancel(nil)
 
 	x.mu.Lock()
-	t := turn{ctx: ctx, pair: p, slot: slot, assignment: x.assigned, rung: x.ringing}
-	mine := x.home == p
-	if mine {
-		x.cancel, x.ringing = cancel, [alarms]bool{}
+	if x.home != p {
+		x.mu.Unlock()
+		return
 	}
+	t := turn{ctx: ctx, pair: p, slot: slot, assignment: x.assigned, rung: x.ringing}
+	x.cancel, x.ringing = cancel, [alarms]bool{}
 	x.mu.Unlock()
-	if mine {
-		x.reconcile(t)
+
+	x.reconcile(t)
+
+	x.mu.Lock()
+	deferred := x.deferred
+	x.cancel, x.deferred = nil, nil
+	x.mu.Unlock()
+	for _, e := range deferred {
+		if x.deps.IsNews(e) {
+			x.wake(e)
+		}
 	}
 }
 
-// schedule replaces the alarms that a pass sets, all but alarmEvent. idle is how
-// many passes running have changed nothing.
-func (x *xr) schedule(due [alarms]time.Time, idle int) {
+// schedule replaces the alarms after a pass. idle is how many passes running
+// have changed nothing.
+func (x *xr) schedule(due [alarms]time.Time, followUp bool, took time.Duration, idle int) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	due[alarmEvent] = x.due[alarmEvent]
-	x.due = due
 	// An alarm that rang during the pass has been answered by it, or set anew.
-	x.ringing = [alarms]bool{}
-	x.quiet = time.Now().Add(min(gather<<min(idle, 8), maxSpacing))
+	// That does not hold for events that there was no room to defer.
+	overflowed := len(x.deferred) == maxDeferred
+	x.due, x.ringing, x.burst = due, [alarms]bool{}, time.Time{}
+	x.lull = min(max(took, minLull), maxLull)
+	x.quiet = time.Now().Add(min(minLull<<min(idle, 8), maxSpacing))
+	if followUp || overflowed {
+		x.gather()
+	}
 	x.rewind()
 }

@@ -138,6 +138,8 @@ func TestModeFollowsFromContent(t *testing.T) {
 	if comp.Spec.Mode != v1.ModeResources || rev.Spec.Mode != v1.ModeResources {
 		t.Errorf("modes are %s and %s", comp.Spec.Mode, rev.Spec.Mode)
 	}
-	expectEvent(t, rev, corev1.EventTypeWarning, reasonCheck, "mode Resources is not supported")
+	if c := rev.GetCondition(xpv1.TypeValidPipeline); c.Status != corev1.ConditionTrue {
+		t.Errorf("ValidPipeline is %s: %s", c.Status, c.Message)
+	}
 	expectStill(t, comp, rev)
 }

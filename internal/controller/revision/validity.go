@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/compose/template"
 )
 
 // validity returns a revision's ValidPipeline condition. A function that is not
@@ -49,7 +50,8 @@ func checkSpec(spec *v1.CompositionRevisionSpec) error {
 		return fmt.Errorf("compositeTypeRef: %w", err)
 	}
 	if spec.EffectiveMode() == v1.ModeResources {
-		return errors.New("mode Resources is not supported yet: use mode Pipeline with function-patch-and-transform")
+		_, err := template.Load(&spec.LegacySpec) // A fault in one template stays with that template.
+		return err
 	}
 	if len(spec.Pipeline) == 0 {
 		return errors.New("the pipeline has no steps")

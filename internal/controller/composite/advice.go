@@ -1,0 +1,68 @@
+package composite
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// adviseOnReadiness names the resources that the XR would wait on for ever.
+func (p *pass) adviseOnReadiness() {
+	if p.plan.CompositeReady != fnv1.Ready_READY_UNSPECIFIED {
+		return
+	}
+	fix := "Have a function mark it ready"
+	if p.plan.Merge {
+		fix = "Give its template readinessChecks, of type None if existing is enough"
+	}
+	for _, t := range p.tasks {
+		if t.Ready == fnv1.Ready_READY_UNSPECIFIED && p.observed.byName[t.Name] != nil && t.live != nil && p.neverReady(t) {
+			p.warn("NeverReady", fmt.Sprintf("Composed resource %q is a %s, which reports no Ready condition, so this XR cannot become ready. %s", t.Name, t.ref.Kind, fix))
+		}
+	}
+}
+
+func (p *pass) neverReady(t *task) bool {
+	conditions, gvk := apply.Conditions(t.live), t.ref.GVK()
+	builtIn := !strings.Contains(gvk.Group, ".") || gvk.Group == "networking.k8s.io"
+	switch {
+	case slices.ContainsFunc(conditions, func(c corev2.Condition) bool { return c.Type == corev2.TypeReady || c.Type == corev2.TypeSynced }):
+		return false
+	case !t.informer.Mapping().HasStatus:
+		return t.live.Object["status"] == nil
+	case builtIn:
+		// Functions know how to judge these, and say nothing until they are ready.
+		return p.plan.Merge && gvk.Kind != "Pod"
+	}
+	return len(conditions) > 0 && !slices.ContainsFunc(conditions, func(c corev2.Condition) bool { return c.Status != corev1.ConditionTrue })
+}
+
+// tellClaim emits events on the XR's claim, if it has one.
+func (p *pass) tellClaim(ctx context.Context, events []compose.Event) {
+	ref, _, _ := unstructured.NestedStringMap(p.live.Object, "spec", "claimRef")
+	if len(events) == 0 || ref["name"] == "" || p.kind.layout != compose.Legacy {
+		return
+	}
+	// An event needs the claim's UID. The claim controller shares this informer.
+	kind := schema.FromAPIVersionAndKind(ref["apiVersion"], ref["kind"]).GroupKind()
+	claims, stop := p.Hub.Listen(watch.Key{GVK: kind.WithVersion(p.kind.GVK.Version)}, nil)
+	defer stop()
+	if claims.Ready(ctx) != nil {
+		return
+	}
+	if claim := claims.Cached(types.NamespacedName{Namespace: ref["namespace"], Name: ref["name"]}); claim != nil {
+		p.Events.Emit(claim, events...)
+	}
+}
