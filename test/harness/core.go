@@ -53,7 +53,7 @@ func (c *Core) start(ctx context.Context, flags ...string) error {
 	}
 
 	c.flags = flags
-	if c.process, err = devplane.StartProcess("core", c.suite.command(context.WithoutCancel(ctx), append(args, flags...)...), c.log); err != nil {
+	if c.process, err = devplane.StartProcess("core", c.suite.command(context.WithoutCancel(ctx), slices.Concat(args, c.suite.Flags, flags)...), c.log); err != nil {
 		return err
 	}
 	return c.process.WaitReady(ctx, devplane.Responds(http.DefaultClient, "http://"+c.probes+"/readyz", ""))
@@ -81,6 +81,9 @@ func (c *Core) Stop() error {
 	}
 	return c.process.Wait(context.Background())
 }
+
+// PID returns the process's ID.
+func (c *Core) PID() int { return c.process.PID() }
 
 // Log returns everything that the process and its predecessors have logged.
 func (c *Core) Log() string {
@@ -137,6 +140,23 @@ func (e *Env) Run(args ...string) (string, int) {
 	}
 	return string(out), cmd.ProcessState.ExitCode()
 }
+
+// Command returns a run of the binary as another user, who has no rights until
+// the test binds a role.
+func (e *Env) Command(ctx context.Context, user string, args ...string) *exec.Cmd {
+	e.T.Helper()
+	cfg, err := e.suite.plane.User(user)
+	e.Must(err)
+	kubeconfig := filepath.Join(e.suite.dir, strings.ReplaceAll(user, ":", "-")+".kubeconfig")
+	e.Must(devplane.WriteKubeconfig(cfg, kubeconfig))
+	cmd := e.suite.command(ctx, args...)
+	cmd.Env = append(cmd.Env, "KUBECONFIG="+kubeconfig)
+	return cmd
+}
+
+// Dir returns the directory that holds core's logs, its cache (xpkg) and its
+// client certificate (tls).
+func (e *Env) Dir() string { return e.suite.dir }
 
 func loopback(port string) string { return net.JoinHostPort(devplane.Loopback, port) }
 

@@ -127,6 +127,7 @@ func (s *Suite) command(ctx context.Context, args ...string) *exec.Cmd {
 		"TLS_CLIENT_CERTS_DIR=" + filepath.Join(s.dir, "tls"),
 		"XPKG_CACHE_DIR=" + filepath.Join(s.dir, "xpkg"),
 	}
+	cmd.Env = append(cmd.Env, s.Environ...)
 	if path := os.Getenv("CRDS_PATH"); path != "" {
 		cmd.Env = append(cmd.Env, "CRDS_PATH="+path)
 	}

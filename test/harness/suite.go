@@ -40,6 +40,8 @@ type Suite struct {
 	// NoWebhooks turns off webhooks, and with them Usages. Upstream's binary
 	// needs that, as it can register its webhook only behind a Service.
 	NoWebhooks bool
+	// Flags go to every "core start", and Environ to every run of the binary.
+	Flags, Environ []string
 
 	once sync.Once
 	err  error
@@ -67,7 +69,7 @@ func (s *Suite) Run(m *testing.M) int {
 		return 1
 	}
 	code := m.Run()
-	if err := s.stop(); err != nil {
+	if err := s.Stop(); err != nil {
 		fmt.Fprintln(os.Stderr, "cannot stop the control plane:", err)
 		return 1
 	}
@@ -104,7 +106,8 @@ func (s *Suite) start(ctx context.Context) (err error) {
 	return s.core.start(ctx)
 }
 
-func (s *Suite) stop() error {
+// Stop ends what the suite started. Run calls it.
+func (s *Suite) Stop() error {
 	var errs []error
 	if s.core != nil {
 		errs = append(errs, s.core.Kill())
