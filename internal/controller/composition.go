@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/controller/claim"
 	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/controller/damping"
 	"github.com/stillplane/stillplane/internal/controller/definition"
@@ -30,7 +31,7 @@ import (
 // functionPatience covers the restart of a function's pod.
 const functionPatience = 10 * time.Second
 
-// setupComposition adds the controllers that turn XRDs into CRDs and compose XRs.
+// setupComposition adds the controllers that turn XRDs into CRDs, bind claims and compose XRs.
 func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 	// Nothing waits on this: before the manager starts, its cache only takes notes.
 	ctx := context.Background()
@@ -43,7 +44,9 @@ func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 		return err
 	}
 	engine.Policies = policies.Policies
-	kinds, err := definition.Setup(mgr, engine, policies.Load)
+	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: claim.NewMetrics(), Log: engine.Log}
+	metrics.Registry.MustRegister(claims.Metrics)
+	kinds, err := definition.Setup(mgr, engine, claims, policies.Load)
 	if err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-// Package xcrd derives the CRD of a composite resource from its XRD.
+// Package xcrd derives the CRDs of a composite resource and of its claim from their XRD.
 package xcrd
 
 import (
@@ -13,6 +13,31 @@ import (
 
 // ForComposite returns the CRD that an XRD defines, with the API server's defaults.
 func ForComposite(xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	crd, err := render(xrd, xcrd.ForCompositeResource)
+	if err != nil {
+		return nil, err
+	}
+	// Without this field the API server prunes the record of a reconcile request.
+	for _, v := range crd.Spec.Versions {
+		v.Schema.OpenAPIV3Schema.Properties["status"].Properties["lastHandledReconcileAt"] = extv1.JSONSchemaProps{Type: "string"}
+	}
+	return crd, nil
+}
+
+// ForClaim returns the CRD of the claim that an XRD offers, with the API server's defaults.
+func ForClaim(xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	return render(xrd, xcrd.ForCompositeResourceClaim)
+}
+
+// ClaimName returns the name of that CRD, which is empty if there is no claim.
+func ClaimName(xrd *xpv1.CompositeResourceDefinition) string {
+	if !xrd.OffersClaim() {
+		return ""
+	}
+	return xrd.Spec.ClaimNames.Plural + "." + xrd.Spec.Group
+}
+
+func render(xrd *xpv1.CompositeResourceDefinition, generate func(*xpv1.CompositeResourceDefinition) (*extv1.CustomResourceDefinition, error)) (*extv1.CustomResourceDefinition, error) {
 	referenceable := 0
 	for _, v := range xrd.Spec.Versions {
 		if v.Schema == nil || len(v.Schema.OpenAPIV3Schema.Raw) == 0 {
@@ -30,13 +55,9 @@ func ForComposite(xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceD
 	}
 
 	// The library writes to the maps and slices of the XRD that it is given.
-	crd, err := xcrd.ForCompositeResource(xrd.DeepCopy())
+	crd, err := generate(xrd.DeepCopy())
 	if err != nil {
-		return nil, fmt.Errorf("invalid schema: %w", err)
-	}
-	// Without this field the API server prunes the record of a reconcile request.
-	for _, v := range crd.Spec.Versions {
-		v.Schema.OpenAPIV3Schema.Properties["status"].Properties["lastHandledReconcileAt"] = extv1.JSONSchemaProps{Type: "string"}
+		return nil, fmt.Errorf("invalid schema or names: %w", err)
 	}
 	crd.SetGroupVersionKind(extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"))
 	extv1.SetDefaults_CustomResourceDefinitionSpec(&crd.Spec)

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/watch"
@@ -26,12 +27,35 @@ type crds struct {
 	// written holds a digest of each last write and its result. If the API
 	// server changes what we send, that keeps us from sending it for ever.
 	written sync.Map
+
+	mu sync.Mutex
+	// readers holds, for each CRD, the XRDs that have asked for it. Several may
+	// have, if they offer claims of one name.
+	readers map[string]sets.Set[string]
 }
 
-func (c *crds) forget(name string) { c.written.Delete(name) }
+func (c *crds) readersOf(name string) []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.readers[name].UnsortedList()
+}
 
-// get returns nil if there is no such CRD.
-func (c *crds) get(ctx context.Context, name string) (*extv1.CustomResourceDefinition, error) {
+func (c *crds) forget(xrd string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for name, xrds := range c.readers {
+		if xrds.Delete(xrd).Len() == 0 {
+			delete(c.readers, name)
+			c.written.Delete(name)
+		}
+	}
+}
+
+// get returns nil if there is no such CRD. Its changes will requeue the XRD.
+func (c *crds) get(ctx context.Context, xrd, name string) (*extv1.CustomResourceDefinition, error) {
+	c.mu.Lock()
+	c.readers[name] = c.readers[name].Union(sets.New(xrd))
+	c.mu.Unlock()
 	if err := c.informer.Ready(ctx); err != nil {
 		return nil, err
 	}

@@ -1,5 +1,5 @@
-// Package definition turns each XRD into a CRD, and runs the controllers of its
-// XRs for as long as that CRD exists.
+// Package definition turns each XRD into CRDs, and runs the controllers of its
+// XRs and claims for as long as those CRDs exist.
 package definition
 
 import (
@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
 	rtxcrd "github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
@@ -23,10 +24,7 @@ import (
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/events"
 	"github.com/stillplane/stillplane/internal/watch"
-	"github.com/stillplane/stillplane/internal/xcrd"
 )
-
-const finalizer = "defined.apiextensions.crossplane.io"
 
 // The reasons of events.
 const (
@@ -34,6 +32,8 @@ const (
 	reasonEstablish = "EstablishComposite"
 	reasonRestart   = "RestartComposite"
 	reasonTerminate = "TerminateComposite"
+	reasonOffer     = "OfferClaim"
+	reasonRedact    = "RedactClaim"
 )
 
 // A failure is an error with the reason under which to report it.
@@ -44,13 +44,21 @@ type failure struct {
 
 func (f failure) Unwrap() error { return f.error }
 
+// blame gives a reason to an error that has none.
+func blame(reason string, err error) error {
+	if _, has := errors.AsType[failure](err); has || err == nil {
+		return err
+	}
+	return failure{reason, err}
+}
+
 // errNotServed means that the API server has yet to serve an established CRD.
 var errNotServed = errors.New("the kind is not served yet")
 
 type reconciler struct {
 	client client.Client
 	crds   *crds
-	kinds  *Kinds
+	*Kinds
 	events *events.Recorder
 }
 
@@ -58,7 +66,7 @@ func (r *reconciler) Reconcile(ctx context.Context, req reconcile.Request) (reco
 	xrd := &xpv1.CompositeResourceDefinition{}
 	if err := r.client.Get(ctx, req.NamespacedName, xrd); err != nil {
 		if apierrors.IsNotFound(err) {
-			r.kinds.stop(req.Name)
+			r.stop(req.Name)
 			r.crds.forget(req.Name)
 		}
 		return reconcile.Result{}, client.IgnoreNotFound(err)
@@ -84,51 +92,79 @@ func (r *reconciler) Reconcile(ctx context.Context, req reconcile.Request) (reco
 }
 
 func (r *reconciler) establish(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, status *xpv1.CompositeResourceDefinitionStatus) error {
-	if !meta.FinalizerExists(xrd, finalizer) {
-		meta.AddFinalizer(xrd, finalizer)
+	held := len(xrd.Finalizers)
+	if meta.AddFinalizer(xrd, r.xrs.finalizer); xrd.OffersClaim() {
+		meta.AddFinalizer(xrd, r.claims.finalizer)
+	}
+	if len(xrd.Finalizers) > held {
 		if err := r.client.Update(ctx, xrd); err != nil {
 			return fmt.Errorf("cannot add the finalizer: %w", err)
 		}
 	}
-	crd, err := r.crds.get(ctx, xrd.Name)
-	if err != nil {
-		return err
+	err := r.serve(ctx, r.xrs, xrd, status)
+	if xrd.OffersClaim() && r.xrs.get(xrd.Name) != nil {
+		// A fault in the schema is the same on both sides, so one report will do.
+		return cmp.Or(err, r.serve(ctx, r.claims, xrd, status))
 	}
-	// An edit that is refused leaves the XRs running on the CRD as it was.
-	want, refused := xcrd.ForComposite(xrd)
+	r.claims.stop(xrd.Name)
+	if !xrd.OffersClaim() {
+		status.Controllers.CompositeResourceClaimTypeRef = xpv1.TypeReference{}
+		status.Conditions = slices.DeleteFunc(status.Conditions, func(c corev2.Condition) bool { return c.Type == xpv1.TypeOffered })
+	}
+	return err
+}
+
+// serve brings about one side's CRD and its controllers.
+func (r *reconciler) serve(ctx context.Context, s *side, xrd *xpv1.CompositeResourceDefinition, status *xpv1.CompositeResourceDefinitionStatus) error {
+	crd, err := r.crdOf(ctx, s, xrd)
+	if err != nil {
+		return blame(s.reasonServe, err)
+	}
+	// An edit that is refused leaves the controllers running on the CRD as it was.
+	want, refused := s.render(xrd)
 	if refused != nil {
 		refused = reconcile.TerminalError(failure{reasonRender, fmt.Errorf("cannot render the CRD: %w", refused)})
 	} else {
 		crd, refused = r.crds.ensure(ctx, xrd, crd, want)
 	}
 	if crd == nil || !metav1.IsControlledBy(crd, xrd) {
-		r.kinds.stop(xrd.Name)
-		return refused
+		s.stop(xrd.Name)
+		return blame(s.reasonServe, refused)
 	}
 	if !rtxcrd.IsEstablished(crd.Status) {
-		return errors.Join(refused, namesRefused(crd))
+		return blame(s.reasonServe, errors.Join(refused, namesRefused(crd, s.namesField)))
 	}
 
-	kind, edited := r.kinds.run(xrd, crd)
-	if err := kind.XRs.Ready(ctx); err != nil {
+	kind, edited := s.run(xrd, crd)
+	if err := kind.objects.Ready(ctx); err != nil {
 		if _, unknown := errors.AsType[*watch.UnknownKindError](err); unknown {
-			return cmp.Or(refused, errNotServed)
+			err = cmp.Or(refused, errNotServed)
 		}
-		return err
+		return blame(s.reasonServe, err)
 	}
-	if edited && refused == nil {
+	if edited && refused == nil && s == r.xrs {
 		r.events.Emit(xrd, compose.Event{Reason: reasonRestart, Message: "Applied the edited definition to the running controllers"})
 	}
-	status.Controllers.CompositeResourceTypeRef = xpv1.TypeReferenceTo(kind.GVK)
-	status.SetConditions(xpv1.WatchingComposite().WithObservedGeneration(xrd.Generation))
-	return refused
+	*s.typeRef(status) = xpv1.TypeReferenceTo(kind.gvk)
+	status.SetConditions(s.watching().WithObservedGeneration(xrd.Generation))
+	return blame(s.reasonServe, refused)
+}
+
+// crdOf returns nil if the side has no CRD.
+func (r *reconciler) crdOf(ctx context.Context, s *side, xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	name := s.crdName(xrd)
+	// Claim names that repeat the XR's are refused, and its CRD is not theirs.
+	if name == "" || s == r.claims && name == xrd.Name {
+		return nil, nil
+	}
+	return r.crds.get(ctx, xrd.Name, name)
 }
 
 // namesRefused says why a CRD will never be established, if that is known.
-func namesRefused(crd *extv1.CustomResourceDefinition) error {
+func namesRefused(crd *extv1.CustomResourceDefinition, field string) error {
 	for _, c := range crd.Status.Conditions {
 		if c.Type == extv1.NamesAccepted && c.Status == extv1.ConditionFalse {
-			return fmt.Errorf("the API server refuses the CRD's names: %s; change spec.names", c.Message)
+			return fmt.Errorf("the API server refuses the CRD's names: %s; change %s", c.Message, field)
 		}
 	}
 	return nil
@@ -144,14 +180,16 @@ func (r *reconciler) report(ctx context.Context, xrd *xpv1.CompositeResourceDefi
 	if outcome != nil {
 		synced := corev2.ReconcileError(errors.New(events.Shorten(f.Error()))).WithObservedGeneration(xrd.Generation)
 		status.SetConditions(synced)
-		if !meta.WasDeleted(xrd) && (r.kinds.get(xrd.Name) == nil || status.GetCondition(xpv1.TypeEstablished).Status != corev1.ConditionTrue) {
-			synced.Type = xpv1.TypeEstablished
-			status.SetConditions(synced)
+		for _, s := range []*side{r.xrs, r.claims} {
+			synced.Type = s.watching().Type
+			if !meta.WasDeleted(xrd) && s.crdName(xrd) != "" && (s.get(xrd.Name) == nil || status.GetCondition(synced.Type).Status != corev1.ConditionTrue) {
+				status.SetConditions(synced)
+			}
 		}
 	} else if status.GetCondition(corev2.TypeSynced).Status == corev1.ConditionFalse {
 		status.SetConditions(corev2.ReconcileSuccess().WithObservedGeneration(xrd.Generation))
 	}
-	if equality.Semantic.DeepEqual(&xrd.Status, status) || !meta.FinalizerExists(xrd, finalizer) {
+	if equality.Semantic.DeepEqual(&xrd.Status, status) || !meta.FinalizerExists(xrd, r.xrs.finalizer) {
 		return nil
 	}
 	xrd.Status = *status

@@ -3,8 +3,6 @@ package definition
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -12,6 +10,7 @@ import (
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/util/workqueue"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -21,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/stillplane/stillplane/internal/controller/claim"
 	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -30,9 +30,9 @@ var CRDKey = watch.Key{GVK: extv1.SchemeGroupVersion.WithKind("CustomResourceDef
 
 // Setup adds the controller to mgr. It starts no XR's controller before ready
 // has returned.
-func Setup(mgr ctrl.Manager, engine *composite.Engine, ready func(context.Context) error) (*Kinds, error) {
-	kinds := &Kinds{engine: engine, running: map[string]*running{}}
-	r := &reconciler{client: mgr.GetClient(), crds: &crds{}, kinds: kinds, events: engine.Events}
+func Setup(mgr ctrl.Manager, engine *composite.Engine, claims *claim.Engine, ready func(context.Context) error) (*Kinds, error) {
+	kinds := newKinds(engine, claims)
+	r := &reconciler{client: mgr.GetClient(), crds: &crds{readers: map[string]sets.Set[string]{}}, Kinds: kinds, events: engine.Events}
 	c, err := controller.NewUnmanaged("defined/compositeresourcedefinition.apiextensions.crossplane.io", controller.Options{
 		Reconciler:              r,
 		Logger:                  mgr.GetLogger(),
@@ -60,11 +60,8 @@ func Setup(mgr ctrl.Manager, engine *composite.Engine, ready func(context.Contex
 		}
 		kinds.ctx = ctx
 		defer engine.Functions.Clients.Close()
-		defer func() {
-			for _, name := range slices.Collect(maps.Keys(kinds.running)) {
-				kinds.stop(name)
-			}
-		}()
+		defer kinds.xrs.stopAll()
+		defer kinds.claims.stopAll()
 		return c.Start(ctx)
 	}))
 }
@@ -72,8 +69,8 @@ func Setup(mgr ctrl.Manager, engine *composite.Engine, ready func(context.Contex
 // watchCRDs reconciles the XRD of each changed CRD, and tells the watches and
 // the schemas when a kind's definition may have changed.
 func (r *reconciler) watchCRDs(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-	engine := r.kinds.engine
-	r.kinds.requeue = func(xrd string) { q.Add(reconcile.Request{NamespacedName: client.ObjectKey{Name: xrd}}) }
+	engine := r.engine
+	r.requeue = func(xrd string) { q.Add(reconcile.Request{NamespacedName: client.ObjectKey{Name: xrd}}) }
 
 	var generations sync.Map
 	informer, stop := engine.Hub.Listen(CRDKey, func(e watch.Event) {
@@ -85,15 +82,17 @@ func (r *reconciler) watchCRDs(_ context.Context, q workqueue.TypedRateLimitingI
 		if e.Initial {
 			return // Every XRD is reconciled at start anyway.
 		}
-		r.kinds.requeue(name)
+		for _, xrd := range r.crds.readersOf(name) {
+			r.requeue(xrd)
+		}
 		plural, group, _ := strings.Cut(name, ".")
 		if known && !e.Deleted && before == e.Generation {
 			plural = "" // It may have been established, but its schema is the same.
 		}
 		engine.Hub.Redefined(schema.GroupResource{Group: group, Resource: plural})
-		engine.Schemas.Redefined(r.kinds.ctx, group)
+		engine.Schemas.Redefined(r.ctx, group)
 	})
 	r.crds.informer = informer
-	context.AfterFunc(r.kinds.ctx, stop)
+	context.AfterFunc(r.ctx, stop)
 	return nil
 }

@@ -1,0 +1,122 @@
+package claim
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// locate settles the name of the claim's XR, and reads that XR if it exists.
+func (p *pass) locate(ctx context.Context) (err error) {
+	if p.xrs, err = p.deps.Use(ctx, watch.Key{GVK: p.xrGVK}); err != nil {
+		return fmt.Errorf("cannot get bound composite resource: %w", err)
+	}
+	var xr *unstructured.Unstructured
+	name := text(p.claim, "spec", "resourceRef", "name")
+	if name != "" {
+		xr, err = p.deps.Get(ctx, p.xrs, types.NamespacedName{Name: name})
+	}
+	// The reference may have been removed or overwritten. That is no reason
+	// to provision everything a second time.
+	if xr == nil && err == nil {
+		xr, err = p.earlierXR()
+	}
+	if xr == nil && err == nil && name == "" {
+		name, xr, err = p.newName()
+	}
+	if err != nil {
+		return fmt.Errorf("cannot get bound composite resource: %w", err)
+	}
+	if xr != nil {
+		if err := mayBind(xr, p.claim); err != nil {
+			return err
+		}
+		name = xr.GetName()
+	}
+	p.xr, p.xrName = xr, name
+	return nil
+}
+
+// earlierXR finds the XR that the claim was bound to, by that XR's claimRef. A
+// claim with no Ready condition has had none, and does not inherit one that an
+// earlier claim of its name left behind.
+func (p *pass) earlierXR() (*unstructured.Unstructured, error) {
+	candidates := []types.NamespacedName{{Name: p.bound}}
+	if p.bound == "" && hasCondition(p.claim, corev2.TypeReady) {
+		candidates = p.xrs.Names()
+	}
+	var found []*unstructured.Unstructured
+	for _, name := range candidates {
+		if xr := p.xrs.Cached(name); xr != nil && boundTo(xr, p.claim) {
+			found = append(found, xr)
+		}
+	}
+	if len(found) == 0 {
+		return nil, nil
+	}
+	newest := slices.MaxFunc(found, func(a, b *unstructured.Unstructured) int {
+		return cmp.Or(a.GetCreationTimestamp().Compare(b.GetCreationTimestamp().Time), cmp.Compare(a.GetName(), b.GetName()))
+	})
+	return p.deps.Peek(p.xrs, watch.NameOf(newest))
+}
+
+// newName returns the first of the claim's names that is free or already its own.
+func (p *pass) newName() (string, *unstructured.Unstructured, error) {
+	for attempt := uint64(0); ; attempt++ {
+		name := generateName(p.claim, attempt)
+		xr, err := p.deps.Peek(p.xrs, types.NamespacedName{Name: name})
+		if err != nil || xr == nil || boundTo(xr, p.claim) {
+			return name, xr, err
+		}
+	}
+}
+
+// generateName looks like the API server's names, but follows from the claim's
+// UID: a pass that starts over, even in another process, arrives at the same XR.
+func generateName(claim *unstructured.Unstructured, attempt uint64) string {
+	const alphabet, length, limit = "bcdfghjklmnpqrstvwxz2456789", 5, 63
+	prefix := claim.GetName() + "-"
+	name := []byte(prefix[:min(len(prefix), limit-length)])
+	n := apply.Mix(apply.Hash(string(claim.GetUID())), attempt)
+	for range length {
+		name = append(name, alphabet[n%uint64(len(alphabet))])
+		n /= uint64(len(alphabet))
+	}
+	return string(name)
+}
+
+// boundTo ignores the version, which changes with the XRD's referenceable one.
+func boundTo(xr, claim *unstructured.Unstructured) bool {
+	ref := func(field string) string { return text(xr, "spec", "claimRef", field) }
+	return ref("name") == claim.GetName() && ref("namespace") == claim.GetNamespace() &&
+		schema.FromAPIVersionAndKind(ref("apiVersion"), ref("kind")).GroupKind() == claim.GroupVersionKind().GroupKind()
+}
+
+// mayBind refuses an XR that is another claim's. A nested XR has no claimRef,
+// but belongs to whoever has its root.
+func mayBind(xr, claim *unstructured.Unstructured) error {
+	const refusal = "refusing to operate on composite resource %q that is not bound to this claim: %s"
+	root := xr.GetLabels()[xcrd.LabelKeyNamePrefixForComposed]
+	switch owner := metav1.GetControllerOf(xr); {
+	case boundTo(xr, claim):
+	case field(xr, "spec", "claimRef") != nil:
+		return watchedError(fmt.Sprintf(refusal, xr.GetName(), fmt.Sprintf("bound to claim %q", text(xr, "spec", "claimRef", "name"))))
+	case owner != nil && root != "":
+		return watchedError(fmt.Sprintf(refusal, xr.GetName(), fmt.Sprintf("composed by %s %q", owner.Kind, owner.Name)))
+	case meta.WasDeleted(xr) && !meta.WasDeleted(claim):
+		return watchedError(fmt.Sprintf(refusal, xr.GetName(), "it is being deleted"))
+	}
+	return nil
+}

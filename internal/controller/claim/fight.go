@@ -1,0 +1,153 @@
+package claim
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/controller/composite"
+	"github.com/stillplane/stillplane/internal/spin"
+)
+
+// A target is one of the objects that a pass writes.
+type target int
+
+const (
+	targetClaim target = iota
+	targetXR
+	targetSecret
+	targets
+)
+
+// wording says, for each target, what to call it and how to end a fight over it.
+var wording = [targets]struct{ name, fix string }{
+	targetClaim:  {"this claim", "remove the field from the manifest of the tool that manages the claim, or have the tool ignore it"},
+	targetXR:     {"its XR", "set the field on the claim alone, and not on the XR or by a patch to the XR"},
+	targetSecret: {"its connection secret", "leave the Secret to Crossplane, and keep other data in another"},
+}
+
+// A fight is the history of our repairs to one target. Each has its own, so
+// that a tool's edit of the claim does not excuse its reverting another field.
+type fight struct {
+	// intent is a digest of what the target was last found or made to hold.
+	intent uint64
+	// tracker is nil until the first repair, which most claims never need.
+	tracker *spin.Tracker
+	// suspects are the target's other writers, as of the last repair.
+	suspects []string
+	// message is set for the length of an episode.
+	message string
+}
+
+// unlessHeld makes a write, unless it is a repair that has been undone too often.
+func (p *pass) unlessHeld(t target, o *unstructured.Unstructured, intent uint64, changes []apply.Change, write func() error) (held bool, err error) {
+	f := &p.fights[t]
+	w := spin.Write{Subject: spin.Subject{Part: spin.PartSelection}, Object: o, Changes: changes, SameIntent: f.intent == intent}
+	if f.tracker == nil && w.SameIntent {
+		f.tracker = &spin.Tracker{}
+	}
+	if f.tracker != nil {
+		for i := range changes {
+			changes[i].Managers = slices.DeleteFunc(changes[i].Managers, isCore)
+		}
+		f.suspects = writers(o)
+		if p.history(t, intent).Review(w).Hold {
+			p.metrics.dropped.Inc()
+			return true, nil
+		}
+	}
+	if err := write(); err != nil {
+		return false, err
+	}
+	if f.intent = intent; f.tracker != nil {
+		p.histories[t].Wrote(w, nil)
+	}
+	return false, nil
+}
+
+// history counts a new intent as user input, which is never held back.
+func (p *pass) history(t target, intent uint64) *spin.Pass {
+	if p.histories[t] == nil {
+		xr := cmp.Or(p.xr, p.claim)
+		p.histories[t] = p.fights[t].tracker.Begin(spin.Setting{
+			Now: time.Now(), Policies: p.engine.Policies, XR: xr, Inputs: spin.Inputs{User: intent},
+			Composition: spin.Composition{Name: text(xr, "spec", "compositionRef", "name"), Revision: text(xr, "spec", "compositionRevisionRef", "name")},
+		})
+	}
+	return p.histories[t]
+}
+
+// responsive settles the episodes, tells of those that began or ended, and
+// returns the condition that describes them. A claim has none before its first.
+func (p *pass) responsive(complete bool) []corev2.Condition {
+	var messages []string
+	for t := range targets {
+		if p.fights[t].tracker == nil {
+			continue
+		}
+		if p.tend(t, complete); p.fights[t].message != "" {
+			p.deps.Follow(composite.TopicPolicies)
+			messages = append(messages, p.fights[t].message)
+		}
+	}
+	switch {
+	case len(messages) > 0:
+		return []corev2.Condition{xpv1.WatchCircuitOpen("").WithMessage(strings.Join(messages, "\n"))}
+	case hasCondition(p.claim, xpv1.TypeResponsive):
+		return []corev2.Condition{xpv1.WatchCircuitClosed()}
+	}
+	return nil
+}
+
+func (p *pass) tend(t target, complete bool) {
+	f := &p.fights[t]
+	history := p.history(t, f.intent)
+	p.runBy(history.Tend(complete))
+	history.End(func(int64, bool) {})
+	switch episodes := f.tracker.Episodes(); {
+	case len(episodes) > 0 && f.message == "":
+		f.message = reword(episodes[0].Message, t, f.suspects)
+		p.metrics.opens.Inc()
+		p.engine.Events.Emit(p.claim, compose.Event{Warning: true, Reason: "SpinDetected", Message: f.message})
+	case len(episodes) == 0 && f.message != "":
+		what, _, _ := strings.Cut(f.message, ": ")
+		f.message = ""
+		p.metrics.closes.Inc()
+		p.say("SpinEnded", "Ended: "+what)
+	}
+}
+
+// reword turns a diagnosis that was written for an XR into one for a claim.
+// Removing a field leaves no name, so then the object's other writers are listed.
+func reword(diagnosis string, t target, suspects []string) string {
+	diagnosis, _, _ = strings.Cut(diagnosis, " Fix: ")
+	diagnosis = strings.Replace(diagnosis, "this XR", wording[t].name, 1)
+	if len(suspects) > 0 && !strings.Contains(diagnosis, `field manager "`) {
+		diagnosis += fmt.Sprintf(" Its other fields are written by %q.", suspects)
+	}
+	return diagnosis + " Fix: " + wording[t].fix + "."
+}
+
+// writers returns the managers of an object, but for core's own and its status's.
+func writers(o *unstructured.Unstructured) []string {
+	var names []string
+	for _, e := range o.GetManagedFields() {
+		if e.Subresource == "" && !isCore(e.Manager) {
+			names = append(names, e.Manager)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func isCore(name string) bool {
+	return name == apply.ManagerCore || name == manager || name == apply.ManagerComposite
+}
