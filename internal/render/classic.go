@@ -30,7 +30,7 @@ func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*
 		last, err = run(ctx, function, req)
 		return last, err
 	}
-	secrets := &source{objects: bodies(r.Observed, r.Required, r.Credentials)}
+	secrets := secretsIn(bodies(r.Observed, r.Required, r.Credentials))
 	plan, err := compose.Composer{Run: remember, Source: required, Secrets: secrets}.Compose(ctx, in)
 	if clash, ok := errors.AsType[*compose.ClashError](err); ok {
 		out.warnOfClash(clash)

@@ -142,7 +142,7 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 
 	objects := slices.Concat([]*unstructured.Unstructured{out.XR}, w.resources(), bodies(r.Required, r.Credentials))
 	required := &source{objects: objects, schemas: r.Schemas}
-	plan, err := compose.Composer{Run: run, Source: required, Secrets: &source{objects: objects}}.
+	plan, err := compose.Composer{Run: run, Source: required, Secrets: secretsIn(objects)}.
 		Compose(ctx, compose.Input{XR: out.XR, Revision: r.revision, Observed: w.observed, Context: r.Context})
 	out.plan, out.Asked, out.Context = plan, required.asked, plan.Context
 	if out.clash, _ = errors.AsType[*compose.ClashError](err); err != nil && out.clash == nil {

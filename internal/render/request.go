@@ -4,9 +4,7 @@ package render
 
 import (
 	"cmp"
-	"encoding/base64"
 	"errors"
-	"maps"
 	"slices"
 	"strconv"
 
@@ -169,10 +167,9 @@ func (r *Request) readSecrets() error {
 		if err := o.Decode(&secret); err != nil {
 			return err
 		}
-		for _, key := range slices.Sorted(maps.Keys(secret.Data)) {
-			if _, err := base64.StdEncoding.DecodeString(secret.Data[key]); err != nil {
-				return o.Errorf(at("data", key), "data.%s is not base64; encode it, or move it to stringData", key)
-			}
+		// An observed one may be a function's output, which is printed unchecked.
+		if key, bad := undecodable(o.Unstructured); bad && !slices.Contains(r.Observed, o) {
+			return o.Errorf(at("data", key), "data.%s is not base64; encode it, or move it to stringData", key)
 		}
 		if len(secret.StringData) > 0 {
 			stored := o.DeepCopy()

@@ -3,7 +3,9 @@ package render
 import (
 	"cmp"
 	"context"
+	"encoding/base64"
 	"encoding/json"
+	"maps"
 	"slices"
 	"strings"
 
@@ -13,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/render/manifest"
 	"github.com/stillplane/stillplane/internal/xfn"
 )
@@ -40,6 +43,30 @@ func bodies(lists ...[]*manifest.Object) []*unstructured.Unstructured {
 		out = append(out, o.Unstructured)
 	}
 	return out
+}
+
+// secretsIn leaves out the Secrets that a cluster would have refused. A template
+// makes those when it copies connection details that no provider has written.
+func secretsIn(objects []*unstructured.Unstructured) *source {
+	return &source{objects: slices.DeleteFunc(slices.Clone(objects), func(o *unstructured.Unstructured) bool {
+		if !apply.IsSecret(o) {
+			return true
+		}
+		_, bad := undecodable(o)
+		return bad
+	})}
+}
+
+// undecodable returns the first key of a Secret's data that is not base64.
+func undecodable(secret *unstructured.Unstructured) (key string, found bool) {
+	data, _ := secret.Object["data"].(map[string]any)
+	for _, key := range slices.Sorted(maps.Keys(data)) {
+		text, _ := data[key].(string)
+		if _, err := base64.StdEncoding.DecodeString(text); err != nil {
+			return key, true
+		}
+	}
+	return "", false
 }
 
 // Resources gives the last of several objects with the same name.
