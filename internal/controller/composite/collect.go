@@ -9,6 +9,7 @@ import (
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
@@ -148,9 +149,7 @@ func (p *pass) collect(ctx context.Context, leaving []found) error {
 
 func (p *pass) delete(ctx context.Context, f found) error {
 	client := f.informer.Client(f.object.GetNamespace())
-	// Without these labels no selector picks the object up while it is going.
-	labels := map[string]any{xcrd.LabelKeyNamePrefixForComposed: nil, xcrd.LabelKeyClaimName: nil, xcrd.LabelKeyClaimNamespace: nil}
-	object, err := apply.MergePatch(ctx, client, f.object, map[string]any{"metadata": map[string]any{"labels": labels}})
+	object, err := p.unlabel(ctx, f)
 	if err == nil {
 		p.deps.Wrote(f.informer, object)
 		propagation := metav1.DeletePropagationForeground
@@ -166,10 +165,27 @@ func (p *pass) delete(ctx context.Context, f found) error {
 	case err == nil || apierrors.IsNotFound(err):
 		p.pair.metrics.wrote(writeDeleted)
 		return nil
-	case overtaken(err):
-		_, _ = f.informer.Live(ctx, watch.NameOf(f.object))
+	case apply.Overtaken(err):
 		return errStale
 	}
 	p.pair.metrics.wrote(writeFailed)
 	return fmt.Errorf("cannot delete composed resource %q, which is no longer desired: %w", f.name, p.explain(err, f.informer, f.object.GetNamespace(), "patch", "delete"))
+}
+
+// unlabel keeps selectors from picking an object up while it is going.
+func (p *pass) unlabel(ctx context.Context, f found) (*unstructured.Unstructured, error) {
+	object := f.object
+	for try := 0; ; try++ {
+		labels := map[string]any{xcrd.LabelKeyNamePrefixForComposed: nil, xcrd.LabelKeyClaimName: nil, xcrd.LabelKeyClaimNamespace: nil}
+		result, err := apply.MergePatch(ctx, f.informer.Client(object.GetNamespace()), object, map[string]any{"metadata": map[string]any{"labels": labels}})
+		if !apply.Overtaken(err) {
+			return result, err
+		}
+		// A provider may restamp a status more often than a pass takes. Any other
+		// change could alter the plan.
+		object, _ = f.informer.Live(ctx, watch.NameOf(object))
+		if object == nil || try == 3 || object.GetUID() != f.object.GetUID() || apply.Content(object.Object) != apply.Content(f.object.Object) {
+			return nil, err
+		}
+	}
 }

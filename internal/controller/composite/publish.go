@@ -124,7 +124,7 @@ func (p *pass) publishSecret(ctx context.Context) error {
 
 	return p.commit(ctx, func(ctx context.Context) error {
 		result, err := request.Send(ctx, inf.Client(name.Namespace))
-		if overtaken(err) || apierrors.IsAlreadyExists(err) || live != nil && apierrors.IsNotFound(err) {
+		if apply.Overtaken(err) || apierrors.IsAlreadyExists(err) || live != nil && apierrors.IsNotFound(err) {
 			_, _ = inf.Live(ctx, name)
 			return errStale
 		} else if err != nil {
@@ -146,7 +146,7 @@ func (p *pass) connectionSecret(to map[string]string) *unstructured.Unstructured
 	secret.SetName(to["name"])
 	secret.SetOwnerReferences([]metav1.OwnerReference{meta.AsController(meta.TypedReferenceTo(p.live, p.kind.GVK))})
 
-	data, allowed := map[string]any{}, p.kind.xrd.Load().Spec.ConnectionSecretKeys
+	data, allowed := map[string]any{}, p.xrd.Spec.ConnectionSecretKeys
 	for key, value := range p.plan.ConnectionDetails {
 		if len(allowed) == 0 || slices.Contains(allowed, key) {
 			data[key], secret.Object["data"] = base64.StdEncoding.EncodeToString(value), data

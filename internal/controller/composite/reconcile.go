@@ -68,6 +68,7 @@ type pass struct {
 	// differs while the selector's write is held.
 	live, selected *unstructured.Unstructured
 	selection      *selector.Selection
+	xrd            *xpv1.CompositeResourceDefinition
 	// changed is set if the pass has another cause than an alarm.
 	changed bool
 
@@ -146,7 +147,8 @@ func (p *pass) begin() bool {
 	// Composing now would put a new spec to an old revision. The selector is
 	// due to run, and will hand the XR back.
 	var err error
-	p.selection, err = p.Catalog.Select(p.ctx, p.kind.xrd.Load(), p.live)
+	p.xrd = p.kind.xrd.Load()
+	p.selection, err = p.Catalog.Select(p.ctx, p.xrd, p.live)
 	if err != nil || p.selection.Patch != nil && !p.assignment.Held || p.selection.CompositionName != p.pair.composition {
 		m.basis = 0
 		return false
@@ -170,7 +172,7 @@ func (p *pass) begin() bool {
 // basis covers all that a pass depends on apart from its Subscriber.
 func (p *pass) basis() uint64 {
 	return apply.Hash([]any{
-		p.live.GetResourceVersion(), int64(apply.Content(p.live.Object) >> 16), p.kind.xrd.Load().Generation,
+		p.live.GetResourceVersion(), int64(apply.Content(p.live.Object) >> 16), p.xrd.Generation,
 		p.selection.Revision.Name, p.selection.Revision.ResourceVersion, p.ttlPolicy(), summarize(p.assignment.Episodes),
 	})
 }
@@ -195,11 +197,11 @@ func (p *pass) compose(ctx context.Context) (err error) {
 	}
 	p.plan, err = compose.Composer{Run: p.call, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
 	p.events = append(p.events, p.plan.Events()...)
-	if err != nil {
+	// A hint could be the very cause of a failure.
+	if p.memory.hints = nil; err != nil {
 		return err
 	}
 	p.source.input = in
-	p.memory.hints = nil
 	for _, s := range p.plan.Steps {
 		if s.Requirements != nil {
 			if p.memory.hints == nil {

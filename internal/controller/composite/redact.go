@@ -3,8 +3,10 @@ package composite
 import (
 	"cmp"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -15,6 +17,8 @@ import (
 
 // Shorter values, such as "true" or a port, turn up in messages by chance.
 const minSecretLength = 6
+
+const redacted = "[redacted]"
 
 // redact makes a message fit to publish. Functions and the API server both
 // quote values in their errors, and some of those come from Secrets.
@@ -50,7 +54,9 @@ func (p *pass) redact(message string) string {
 	slices.SortFunc(values, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
 	for _, v := range values {
 		if v = strings.TrimSpace(v); len(v) >= minSecretLength {
-			message = strings.ReplaceAll(message, v, "[redacted]")
+			asJSON, _ := json.Marshal(v) // A string always encodes.
+			asGo := strconv.Quote(v)
+			message = strings.NewReplacer(v, redacted, asGo[1:len(asGo)-1], redacted, string(asJSON[1:len(asJSON)-1]), redacted).Replace(message)
 		}
 	}
 	return events.Shorten(message)

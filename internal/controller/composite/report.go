@@ -60,7 +60,7 @@ func (p *pass) report(ctx context.Context, outcome error) error {
 		return err
 	}
 	p.emit(ctx, outcome == nil || hopeless(outcome))
-	if outcome == nil && err != nil {
+	if err != nil && (outcome == nil || hopeless(outcome)) {
 		p.kind.log.Info("Cannot update an XR", "xr", p.name, "error", p.redact(err.Error()))
 		return err
 	}

@@ -83,20 +83,11 @@ func (p *pass) commit(ctx context.Context, request func(context.Context) error) 
 	return err
 }
 
-// overtaken reports whether a write failed because the object is not the one,
-// or not in the state, that we read.
-func overtaken(err error) bool {
-	if err == nil || strings.Contains(err.Error(), "admission webhook") {
-		return false // The webhook of Usages refuses with a conflict.
-	}
-	return apierrors.IsConflict(err) || apierrors.IsInvalid(err) && strings.Contains(err.Error(), "metadata.uid")
-}
-
 // writeXR makes a conditional write to the XR.
 func (p *pass) writeXR(ctx context.Context, write func(context.Context) (*unstructured.Unstructured, error)) error {
 	return p.commit(ctx, func(ctx context.Context) error {
 		xr, err := write(ctx)
-		if overtaken(err) || apierrors.IsNotFound(err) {
+		if apply.Overtaken(err) || apierrors.IsNotFound(err) {
 			// Do not wait for the watch, which may be far behind.
 			_, _ = p.kind.XRs.Live(ctx, p.name)
 			return errStale
@@ -216,7 +207,7 @@ func (p *pass) send(ctx context.Context, t *task) error {
 		return nil
 	}
 	t.result = nil
-	stale := overtaken(err) || t.live != nil && apierrors.IsNotFound(err)
+	stale := apply.Overtaken(err) || t.live != nil && apierrors.IsNotFound(err)
 	if stale || apierrors.IsInvalid(err) && strings.Contains(err.Error(), "metadata.ownerReferences") {
 		live, readErr := t.informer.Live(ctx, watch.NameOf(t.Object))
 		if stale {
@@ -246,6 +237,12 @@ func (p *pass) adopt(ctx context.Context, t *task) (*unstructured.Unstructured, 
 // absorb learns from the outcome of a task.
 func (p *pass) absorb(t *task) {
 	metrics, m := p.pair.metrics, t.memory
+	// The answer to a write also brings in what others did since the object was
+	// read, and their events will then pass for old news.
+	if t.result != nil && (t.live == nil ||
+		apply.Content(t.live.Object) != apply.Content(t.result.Object) || !apply.Equal(t.live.Object["status"], t.result.Object["status"])) {
+		p.followUp = true
+	}
 	if t.request == nil {
 		return
 	}
@@ -268,5 +265,4 @@ func (p *pass) absorb(t *task) {
 	} else {
 		metrics.wrote(writeUpdated)
 	}
-	p.followUp = p.followUp || t.live == nil || apply.Content(t.live.Object) != apply.Content(t.result.Object)
 }

@@ -144,7 +144,7 @@ func (c *Controller) finish(name types.NamespacedName, s *state, err error, due 
 	switch {
 	case err == nil:
 		s.failures = 0
-	case apierrors.IsConflict(err):
+	case apply.Overtaken(err):
 		// The change that we lost to is on its way through the watch.
 	default:
 		c.Log.V(1).Info("Cannot select; will retry", "xr", name, "error", err.Error())
@@ -188,7 +188,7 @@ func (p *pass) reconcile(ctx context.Context) error {
 	sel, selectErr := p.Catalog.Select(ctx, p.XRD(), p.xr)
 	a, err := p.store(ctx, sel)
 	switch {
-	case apierrors.IsConflict(err):
+	case apply.Overtaken(err):
 		return err
 	case err != nil:
 		return errors.Join(err, p.fail(ctx, "InitializeCompositeResource", err))
@@ -233,7 +233,7 @@ func (p *pass) finalize(ctx context.Context) error {
 	if finalizers := p.xr.GetFinalizers(); slices.Contains(finalizers, Finalizer) {
 		rest := slices.DeleteFunc(finalizers, func(f string) bool { return f == Finalizer })
 		err := p.patch(ctx, &unstructured.Unstructured{Object: map[string]any{"metadata": map[string]any{"finalizers": toList(rest)}}})
-		if err != nil && !apierrors.IsConflict(err) {
+		if err != nil && !apply.Overtaken(err) {
 			err = fmt.Errorf("cannot remove composite resource finalizer: %w", err)
 			return errors.Join(err, p.fail(ctx, "DeleteCompositeResource", err))
 		}
