@@ -63,7 +63,7 @@ func (p *pass) syncClaim(ctx context.Context, b binding, patch *unstructured.Uns
 		p.fights[targetClaim].intent = intent
 		return false, nil
 	}
-	return p.unlessHeld(targetClaim, p.claim, intent, mergeDiff(p.claim, patch).Changes, func() error { return p.patchClaim(ctx, patch) })
+	return p.unlessHeld(targetClaim, p.claim, intent, apply.CompareMerge(p.claim, patch).Changes, func() error { return p.patchClaim(ctx, patch) })
 }
 
 func (p *pass) createXR(ctx context.Context, intent *unstructured.Unstructured) error {
@@ -123,7 +123,7 @@ func (p *pass) wroteXR(intent *unstructured.Unstructured) func(*unstructured.Uns
 
 func (p *pass) compare(intent *unstructured.Unstructured) apply.Diff {
 	if p.engine.MergePatch {
-		return mergeDiff(p.xr, intent)
+		return apply.CompareMerge(p.xr, intent)
 	}
 	d := apply.Compare(p.xr, intent, manager)
 	if len(d.Changes) > 0 || d.Misowned == 0 {
@@ -140,31 +140,4 @@ func (p *pass) compare(intent *unstructured.Unstructured) apply.Diff {
 		return rest
 	}
 	return d
-}
-
-// mergeDiff is how an object stands to a merge patch, which takes no ownership.
-func mergeDiff(live, patch *unstructured.Unstructured) apply.Diff {
-	if covers(live.Object, patch.Object) {
-		return apply.Diff{}
-	}
-	if changes := apply.Compare(live, patch, apply.ManagerCore).Changes; len(changes) > 0 {
-		return apply.Diff{Changes: changes}
-	}
-	// Compare overlooks a surplus item in a list that an apply would merge.
-	return apply.Diff{Misowned: 1}
-}
-
-// covers reports whether a merge patch would leave a value as it is.
-func covers(live, patch any) bool {
-	have, hasMap := live.(map[string]any)
-	want, isMap := patch.(map[string]any)
-	if !hasMap || !isMap {
-		return apply.Equal(live, patch)
-	}
-	for key, v := range want {
-		if !covers(have[key], v) {
-			return false
-		}
-	}
-	return true
 }
