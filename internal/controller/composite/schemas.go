@@ -34,6 +34,9 @@ type Schemas struct {
 	Client rest.Interface
 	Hub    *watch.Hub
 
+	// changes holds a token for the latest change to each group's CRDs.
+	changes sync.Map
+
 	mu     sync.Mutex
 	groups map[string]*schemaGroup
 }
@@ -108,8 +111,18 @@ func (s *Schemas) documents(ctx context.Context, group string) (map[string]strin
 // Redefined is called when a CRD of the group changes. It wakes the XRs that
 // required one of the group's schemas once the API server has new ones.
 func (s *Schemas) Redefined(ctx context.Context, group string) {
+	change := new(byte)
+	s.changes.Store(group, change)
 	for delay := firstLook; delay <= lastLook; delay *= 4 {
-		time.AfterFunc(delay, func() { s.refresh(ctx, group, delay == lastLook) })
+		time.AfterFunc(delay, func() {
+			// A provider brings hundreds of CRDs. The last one's looks do for all.
+			if latest, _ := s.changes.Load(group); latest == change {
+				s.refresh(ctx, group, delay == lastLook)
+			}
+			if delay == lastLook {
+				s.changes.CompareAndDelete(group, change)
+			}
+		})
 	}
 }
 
