@@ -289,3 +289,24 @@ func TestUsageProtectsWhileTheCacheLags(t *testing.T) {
 	w.usages.Expect("u", h.Has("metadata.finalizers", nil))
 	w.usages.Delete("u")
 }
+
+func TestUsageOfTheLegacyKindWorksWithTheV120ChartsRights(t *testing.T) {
+	w := newUsageWorld(suite.Alone(t))
+	roles := w.Kind("rbac.authorization.k8s.io/v1", "ClusterRole").In("")
+	rules := h.JSON(roles.Get("crossplane").Get("rules"))
+	defer w.RestartCore()
+	defer roles.Patch("crossplane", "rules: %s", rules)
+	roles.Patch("crossplane", "rules: %s", strings.ReplaceAll(rules, "protection.crossplane.io", "secrets.crossplane.io"))
+	w.RestartCore()
+
+	vaults, name := w.Own("Vault", h.Cluster).Install(), w.Name("vault")
+	vaults.Create(name, "")
+	w.legacyUsages.Create(name, "spec: {of: %s, reason: r, replayDeletion: true}", endOf(vaults, name))
+	w.legacyUsages.Await(name, h.Ready)
+	w.refused(vaults, name, metav1.DeleteOptions{}, "This resource is in-use by 1 usage(s)")
+	w.legacyUsages.Delete(name)
+	vaults.AwaitGone(name)
+
+	w.maps.Create("stale", "metadata: {labels: {crossplane.io/in-use: 'true'}}")
+	w.maps.Delete("stale")
+}
