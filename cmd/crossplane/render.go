@@ -22,7 +22,7 @@ const crossplaneImage = "xpkg.crossplane.io/crossplane/crossplane"
 type renderCmd struct {
 	XR          string `arg:"" help:"File that holds the composite resource." name:"xr"`
 	Composition string `arg:"" help:"File that holds the Composition."`
-	Functions   string `arg:"" help:"File or directory that holds the Functions." optional:""`
+	Functions   string `arg:"" help:"File or directory that holds the Functions. Mode Resources needs none." optional:""`
 
 	XRD                 string            `group:"Inputs" help:"The XR's XRD, for its defaults and its scope." placeholder:"FILE"`
 	ObservedResources   []string          `group:"Inputs" help:"Composed resources that exist already, or an earlier render's output." placeholder:"PATH" sep:"none" short:"o"`
@@ -46,8 +46,9 @@ type renderCmd struct {
 	CrossplaneVersion       string `group:"Another engine" help:"The same, with a release of Crossplane's image." placeholder:"TAG" xor:"engine"`
 	CrossplaneDockerNetwork string `group:"Another engine" help:"Docker network for that image, and for functions that name none." placeholder:"NAME" xor:"network"`
 
-	Timeout time.Duration `default:"1m" help:"Give up after this long, image pulls included."`
-	Config  string        `help:"Crossplane's CLI keeps settings there that render does not use." hidden:""`
+	Readiness string        `default:"truthful" enum:"truthful,strict" help:"As for core start: strict never finds a ProviderConfig ready."`
+	Timeout   time.Duration `default:"1m" help:"Give up after this long, image pulls included."`
+	Config    string        `help:"Crossplane's CLI keeps settings there that render does not use." hidden:""`
 }
 
 type compositionCmd struct {
@@ -136,7 +137,7 @@ func (c *renderCmd) files() render.Files {
 	return render.Files{
 		XR: c.XR, Composition: c.Composition, XRD: c.XRD, Functions: c.Functions, Schemas: c.RequiredSchemas,
 		Observed: c.ObservedResources, Required: append(c.RequiredResources, c.ExtraResources...), Credentials: c.FunctionCredentials,
-		ContextFiles: c.ContextFiles, ContextValues: c.ContextValues, Annotations: annotations,
+		ContextFiles: c.ContextFiles, ContextValues: c.ContextValues, Annotations: annotations, StrictReadiness: c.Readiness == "strict",
 	}
 }
 

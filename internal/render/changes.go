@@ -117,9 +117,14 @@ func content(o *unstructured.Unstructured) *unstructured.Unstructured {
 // applied. Which fields that removes depends on who owns them: managedFields
 // say so; an object that has never been in a cluster is all ours; and of any
 // other nothing is known, which sure reports.
-func applied(live, intent *unstructured.Unstructured, manager string) (result *unstructured.Unstructured, sure bool) {
+func (r *Request) applied(live, intent *unstructured.Unstructured) (result *unstructured.Unstructured, sure bool) {
 	result, intent = content(live), content(intent)
-	created := live.GetCreationTimestamp()
+	if r.hasTemplates() {
+		// Templates are merge patches, which remove only what they set to null.
+		take(result, intent, apply.CompareMerge(result, intent))
+		return result, true
+	}
+	created, manager := live.GetCreationTimestamp(), apply.ManagerFor(r.XR.Unstructured)
 	if len(live.GetManagedFields()) == 0 && live.GetUID() == "" && live.GetResourceVersion() == "" && created.IsZero() {
 		return intent, true
 	}
@@ -127,16 +132,21 @@ func applied(live, intent *unstructured.Unstructured, manager string) (result *u
 		overlay(result.Object, intent.Object)
 		return result, false
 	}
-	result.SetAPIVersion(intent.GetAPIVersion())
-	for _, c := range apply.Compare(live, intent, manager).Changes {
+	take(result, intent, apply.Compare(live, intent, manager))
+	return result, true
+}
+
+// take makes the fields that differ what they are in the intent.
+func take(into, intent *unstructured.Unstructured, d apply.Diff) {
+	into.SetAPIVersion(intent.GetAPIVersion())
+	for _, c := range d.Changes {
 		keys := c.Keys()
-		if v, wanted, _ := unstructured.NestedFieldNoCopy(intent.Object, keys...); wanted {
-			_ = unstructured.SetNestedField(result.Object, v, keys...) // Compare descends only into maps.
+		if v, _, _ := unstructured.NestedFieldNoCopy(intent.Object, keys...); v != nil {
+			_ = unstructured.SetNestedField(into.Object, v, keys...) // A comparison descends only into maps.
 		} else {
-			unstructured.RemoveNestedField(result.Object, keys...)
+			unstructured.RemoveNestedField(into.Object, keys...)
 		}
 	}
-	return result, true
 }
 
 // overlay returns live with want laid over it. Lists of one length are laid

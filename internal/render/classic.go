@@ -2,7 +2,6 @@ package render
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -21,30 +20,26 @@ import (
 func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*Output, error) {
 	out := &Output{}
 	required := &source{objects: bodies(r.Required), schemas: r.Schemas, stray: out.warnOfStray}
-	in := compose.Input{XR: r.XR.Unstructured, Revision: r.revision, Context: r.Context, Observed: map[string]*unstructured.Unstructured{}}
+	w := world{xr: r.XR.Unstructured, observed: map[string]*unstructured.Unstructured{}}
 	for name, o := range r.observed {
-		in.Observed[name] = o.Unstructured
+		w.observed[name] = o.Unstructured
 	}
 	var last *fnv1.RunFunctionResponse
 	remember := func(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (_ *fnv1.RunFunctionResponse, err error) {
 		last, err = run(ctx, function, req)
 		return last, err
 	}
-	secrets := secretsIn(bodies(r.Observed, r.Required, r.Credentials))
-	plan, err := compose.Composer{Run: remember, Source: required, Secrets: secrets}.Compose(ctx, in)
-	if clash, ok := errors.AsType[*compose.ClashError](err); ok {
-		out.warnOfClash(clash)
-	} else if err != nil {
+	plan, err := r.compose(ctx, remember, w, required, bodies(r.Observed, r.Required, r.Credentials))
+	if err != nil {
 		return nil, r.locate(err)
 	}
 
-	out.XR = r.classicXR(plan, format.FullXR)
-	for _, resource := range plan.Resources {
+	out.XR, out.Resources, out.Warnings = r.classicXR(plan.Plan, format.FullXR), plan.Resources, append(out.Warnings, plan.warnings...)
+	for _, resource := range out.Resources {
 		if resource.Generated {
 			unname(resource.Object, last.GetDesired().GetResources()[resource.Name])
 		}
 		meta.AddLabels(resource.Object, r.claimLabels())
-		out.Resources = append(out.Resources, resource.Object)
 	}
 	if format.Results {
 		for _, result := range plan.Results {
@@ -72,6 +67,10 @@ func unname(o *unstructured.Unstructured, desired *fnv1.Resource) {
 
 func (r *Request) classicXR(plan *compose.Plan, full bool) *unstructured.Unstructured {
 	xr := &composite.Unstructured{Unstructured: unstructured.Unstructured{Object: plan.Composite}}
+	if full && plan.Merge {
+		xr.Object = r.XR.DeepCopy().Object
+		merge(xr.Object, plan.Composite)
+	}
 	setIdentity(&xr.Unstructured, r.XR.Unstructured)
 	ready := plan.Ready()
 	ready.LastTransitionTime = fixedTime
@@ -81,7 +80,7 @@ func (r *Request) classicXR(plan *compose.Plan, full bool) *unstructured.Unstruc
 		xr.SetConditions(c.Condition)
 	}
 	for _, field := range []string{"metadata", "spec"} {
-		if v, ok := r.XR.Object[field]; ok && full {
+		if v, ok := r.XR.Object[field]; ok && full && !plan.Merge {
 			xr.Object[field] = v
 		}
 	}

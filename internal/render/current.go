@@ -1,8 +1,7 @@
 package render
 
 import (
-	"slices"
-	"strings"
+	"errors"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/fieldpath"
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
@@ -14,20 +13,14 @@ import (
 
 // Current presents an outcome as Crossplane's CLI has since v2.3.
 func (r *Request) Current(outcome *Outcome, format Format) (*Output, error) {
-	out := &Output{XR: outcome.XR, Resources: slices.Clone(outcome.Composed)}
-	out.idle = meta.IsPaused(r.XR) || meta.WasDeleted(r.XR)
-	if outcome.clash != nil {
-		out.warnOfClash(outcome.clash)
-	}
+	out := &Output{XR: outcome.XR, Resources: outcome.Composed, Warnings: outcome.plan.warnings, idle: meta.IsPaused(r.XR) || meta.WasDeleted(r.XR)}
 	if format.FullXR {
 		out.XR = r.XR.DeepCopy()
 		merge(out.XR.Object, outcome.XR.Object)
 	}
-	slices.SortFunc(out.Resources, func(a, b *unstructured.Unstructured) int { return strings.Compare(resourceName(a), resourceName(b)) })
-	for _, o := range append(slices.Clone(out.Resources), out.XR) {
-		if err := fixTimes(o); err != nil {
-			return nil, err
-		}
+	errs := []error{fixTimes(out.XR)}
+	for _, resource := range out.Resources {
+		errs = append(errs, fixTimes(resource.Object))
 	}
 	if format.Results {
 		for _, e := range outcome.Events {
@@ -37,7 +30,7 @@ func (r *Request) Current(outcome *Outcome, format Format) (*Output, error) {
 	if format.Context && outcome.Context != nil {
 		out.extra = append(out.extra, contextDocument(outcome.Context))
 	}
-	return out, nil
+	return out, errors.Join(errs...)
 }
 
 // EventType returns an event's type in Kubernetes.

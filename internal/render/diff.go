@@ -18,16 +18,20 @@ import (
 func (r *Request) Diff(out *Output) []byte {
 	d := &diff{}
 	dropped := maps.Clone(r.observed)
-	for _, want := range out.Resources {
-		name := resourceName(want)
+	for _, resource := range out.Resources {
+		name, want := resource.Name, resource.Object
 		delete(dropped, name)
 		switch live := r.observed[name]; {
+		case resource.Err != nil:
+			// It is left as it is, which a warning says.
 		case live == nil:
 			d.create(name, want, "")
 		case live.GroupVersionKind().GroupKind() != want.GroupVersionKind().GroupKind():
 			d.create(name, want, ", in place of "+title(live.Unstructured))
 		default:
-			d.update(name, live.Unstructured, r.asKnownTo(live.Unstructured, want), apply.ManagerFor(r.XR.Unstructured))
+			result, sure := r.applied(live.Unstructured, r.asKnownTo(live.Unstructured, want))
+			d.unsure = d.unsure || !sure
+			d.update(name, live.Unstructured, result)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(dropped)) {
@@ -94,9 +98,7 @@ func (d *diff) create(name string, want *unstructured.Unstructured, remark strin
 	}
 }
 
-func (d *diff) update(name string, live, want *unstructured.Unstructured, manager string) {
-	result, sure := applied(live, want, manager)
-	d.unsure = d.unsure || !sure
+func (d *diff) update(name string, live, result *unstructured.Unstructured) {
 	found := changes(nil, content(live).Object, result.Object)
 	if len(found) == 0 {
 		d.unchanged++
@@ -105,7 +107,7 @@ func (d *diff) update(name string, live, want *unstructured.Unstructured, manage
 	d.changed++
 	d.printf("~ change %s: %s\n", name, title(live))
 	for _, c := range found {
-		d.field(want, c)
+		d.field(live, c)
 	}
 }
 

@@ -32,6 +32,9 @@ type Files struct {
 
 	// Annotations are set on every Function.
 	Annotations map[string]string
+
+	// StrictReadiness is the composer's.
+	StrictReadiness bool
 }
 
 // Load returns the request, and the functions that its pipeline calls.
@@ -77,6 +80,7 @@ func (f Files) read() (in Inputs, err error) {
 	if in.Schemas, err = readSchemas(f.Schemas); err != nil {
 		return in, err
 	}
+	in.StrictReadiness = f.StrictReadiness
 	in.Context, err = f.context()
 	return in, err
 }

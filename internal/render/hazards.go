@@ -77,9 +77,9 @@ func (k Kinds) schemaOf(gvk schema.GroupVersionKind) (*structuralschema.Structur
 // Kubernetes' own kinds are left out: they take a null for an absent field.
 func (c *spinCheck) inspect(out *Outcome, kinds Kinds) error {
 	schemas := map[schema.GroupVersionKind]*structuralschema.Structural{}
-	for _, o := range out.Composed {
-		gvk := o.GroupVersionKind()
-		if scheme.Scheme.Recognizes(gvk) {
+	for _, resource := range out.Composed {
+		gvk := resource.Object.GroupVersionKind()
+		if resource.Err != nil || scheme.Scheme.Recognizes(gvk) {
 			continue
 		}
 		s, known := schemas[gvk]
@@ -93,9 +93,9 @@ func (c *spinCheck) inspect(out *Outcome, kinds Kinds) error {
 		if s == nil && len(kinds) > 0 {
 			c.warn("no CRD of %s in %s was given, so its lists are not checked", gvk.Kind, gvk.GroupVersion())
 		}
-		body := content(o).Object
+		body := content(resource.Object).Object
 		delete(body, "metadata")
-		inspection{spinCheck: c, out: out, kind: gvk.Kind}.fields(path{resourceName(o)}, body, s)
+		inspection{spinCheck: c, out: out, kind: gvk.Kind}.fields(path{resource.Name}, body, s)
 	}
 	return nil
 }
@@ -134,7 +134,8 @@ func (in inspection) fields(p path, object map[string]any, s *structuralschema.S
 func (in inspection) value(p path, v any, s *structuralschema.Structural) {
 	switch v := v.(type) {
 	case nil:
-		if s != nil && !s.Nullable && s.Default.Object == nil {
+		// In a merge patch, a null removes the field.
+		if s != nil && !s.Nullable && s.Default.Object == nil && !in.hasTemplates() {
 			in.warn("%s of resource %q is null, which its CRD does not allow; leave the field out", p[1:], p[0])
 		}
 	case map[string]any:

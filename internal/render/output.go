@@ -26,8 +26,8 @@ type Format struct {
 // An Output is the documents of a render.
 type Output struct {
 	XR *unstructured.Unstructured
-	// Resources are ordered by composition resource name.
-	Resources []*unstructured.Unstructured
+	// Resources with an Err are not printed.
+	Resources []compose.Resource
 	// Warnings are for the user, and no part of the documents.
 	Warnings []string
 
@@ -41,11 +41,6 @@ func (o *Output) addResult(fields map[string]any) {
 	o.extra = append(o.extra, fields)
 }
 
-// A clash is no error, because Crossplane's CLI renders it.
-func (o *Output) warnOfClash(clash *compose.ClashError) {
-	o.Warnings = append(o.Warnings, "a cluster would refuse this: "+clash.Error())
-}
-
 func contextDocument(context *structpb.Struct) map[string]any {
 	if context == nil {
 		return nil
@@ -57,7 +52,9 @@ func contextDocument(context *structpb.Struct) map[string]any {
 func (o *Output) YAML() ([]byte, error) {
 	documents := []map[string]any{o.XR.Object}
 	for _, r := range o.Resources {
-		documents = append(documents, r.Object)
+		if r.Err == nil {
+			documents = append(documents, r.Object.Object)
+		}
 	}
 	var stream bytes.Buffer
 	for _, d := range append(documents, o.extra...) {

@@ -3,7 +3,6 @@ package render
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -28,14 +27,14 @@ import (
 
 // An Outcome is what one pass of the controller would write.
 type Outcome struct {
-	XR                *unstructured.Unstructured
-	Composed, Deleted []*unstructured.Unstructured
-	Events            []compose.Event
-	Asked             Asked
-	Context           *structpb.Struct
+	XR       *unstructured.Unstructured
+	Composed []compose.Resource
+	Deleted  []*unstructured.Unstructured
+	Events   []compose.Event
+	Asked    Asked
+	Context  *structpb.Struct
 
-	plan  *compose.Plan
-	clash *compose.ClashError
+	plan plan
 }
 
 // A world is what a pass finds in the cluster.
@@ -118,9 +117,9 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 	if r.layout == compose.Legacy {
 		xr.Schema = composite.SchemaLegacy
 	}
-	out := &Outcome{XR: &xr.Unstructured, plan: &compose.Plan{}}
+	out := &Outcome{XR: &xr.Unstructured, plan: plan{Plan: &compose.Plan{}}}
 	mark := func(c corev2.Condition) { xr.SetConditions(c.WithObservedGeneration(xr.GetGeneration())) }
-	if len(w.observed) > 0 {
+	if len(w.observed) > 0 && !r.hasTemplates() {
 		if err := r.setRefs(out.XR, w.resources()); err != nil {
 			return nil, err
 		}
@@ -142,15 +141,14 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 
 	objects := slices.Concat([]*unstructured.Unstructured{out.XR}, w.resources(), bodies(r.Required, r.Credentials))
 	required := &source{objects: objects, schemas: r.Schemas}
-	plan, err := compose.Composer{Run: run, Source: required, Secrets: secretsIn(objects)}.
-		Compose(ctx, compose.Input{XR: out.XR, Revision: r.revision, Observed: w.observed, Context: r.Context})
+	plan, err := r.compose(ctx, run, world{xr: out.XR, observed: w.observed}, required, objects)
 	out.plan, out.Asked, out.Context = plan, required.asked, plan.Context
-	if out.clash, _ = errors.AsType[*compose.ClashError](err); err != nil && out.clash == nil {
+	if err != nil {
 		failure := fmt.Errorf("cannot compose resources: %w", err)
 		out.Events = append(out.Events, compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: failure.Error()})
 		out.Events = append(out.Events, plan.Events()...)
 		mark(corev2.ReconcileError(failure))
-		setFunctionConditions(xr, plan)
+		setFunctionConditions(xr, plan.Conditions)
 		return out, r.locate(err)
 	}
 	return out, r.conclude(out, xr, w)
@@ -165,7 +163,9 @@ func (r *Request) setRefs(xr *unstructured.Unstructured, resources []*unstructur
 	for i, o := range resources {
 		refs[i] = compose.RefTo(o)
 	}
-	compose.SortRefs(refs)
+	if !r.hasTemplates() {
+		compose.SortRefs(refs)
+	}
 	dropNulls(xr.Object, r.layout.Path())
 	if r.layout.SetRefs(xr, refs) != nil {
 		return r.notAMap()
@@ -212,10 +212,12 @@ func (r *Request) selectComposition(out *Outcome) error {
 func (r *Request) conclude(out *Outcome, before *composite.Unstructured, w world) error {
 	plan := out.plan
 	out.Events = append(out.Events, plan.Events()...)
+	out.Composed = plan.Resources
 	dropped := maps.Clone(w.observed)
+	var composed []*unstructured.Unstructured
 	for _, resource := range plan.Resources {
 		delete(dropped, resource.Name)
-		out.Composed = append(out.Composed, resource.Object)
+		composed = append(composed, resource.Object)
 		if resource.Ready != fnv1.Ready_READY_TRUE {
 			out.note(compose.ReasonCompose, "Composed resource %q is not yet ready", resource.Name)
 		}
@@ -228,18 +230,21 @@ func (r *Request) conclude(out *Outcome, before *composite.Unstructured, w world
 
 	xr := composite.New(composite.WithSchema(before.Schema))
 	out.XR = &xr.Unstructured
-	setIdentity(out.XR, &before.Unstructured)
-	if status, ok := plan.Composite["status"].(map[string]any); ok {
+	if plan.Merge {
+		xr.Object["status"] = runtime.DeepCopyJSONValue(before.Object["status"])
+		merge(xr.Object, runtime.DeepCopyJSON(plan.Composite))
+	} else if status, ok := plan.Composite["status"].(map[string]any); ok {
 		xr.Object["status"] = runtime.DeepCopyJSON(status)
 	}
+	setIdentity(out.XR, &before.Unstructured)
 	xr.SetConditions(apply.Conditions(&before.Unstructured)...)
-	setFunctionConditions(xr, plan)
+	setFunctionConditions(xr, plan.Conditions)
 	xr.SetConditions(corev2.ReconcileSuccess(), plan.Ready())
-	return r.setRefs(out.XR, out.Composed)
+	return r.setRefs(out.XR, composed)
 }
 
-func setFunctionConditions(xr *composite.Unstructured, plan *compose.Plan) {
-	for _, c := range plan.Conditions {
+func setFunctionConditions(xr *composite.Unstructured, conditions []compose.Condition) {
+	for _, c := range conditions {
 		xr.SetConditions(c.Condition)
 		if c.ForClaim {
 			_ = xr.SetClaimConditionTypes(c.Type) // It refuses only system types, of which a plan has none.

@@ -4,7 +4,6 @@ package render
 
 import (
 	"cmp"
-	"errors"
 	"slices"
 	"strconv"
 
@@ -33,6 +32,9 @@ type Inputs struct {
 
 	// Context, if set, is the context that the first step sees.
 	Context *structpb.Struct
+
+	// StrictReadiness is the composer's.
+	StrictReadiness bool
 }
 
 // A Request is inputs that make sense together.
@@ -90,9 +92,11 @@ func (r *Request) readComposition() error {
 	}
 	switch mode := r.revision.EffectiveMode(); {
 	case mode == v1.ModeResources:
-		return nil
+		// A Composition that was converted may still have the other mode's field.
+		r.revision.Pipeline = nil
+		return r.checkTemplates()
 	case mode != v1.ModePipeline:
-		return o.Errorf(at("spec", "mode"), "the mode is %q; make it %s", mode, v1.ModePipeline)
+		return o.Errorf(at("spec", "mode"), "the mode is %q; make it %s or %s", mode, v1.ModePipeline, v1.ModeResources)
 	case len(r.revision.Pipeline) == 0:
 		return o.Errorf(at("spec", "pipeline"), "spec.pipeline has no steps; add one")
 	}
@@ -140,14 +144,6 @@ func (r *Request) stepIndex(name string) int {
 	return slices.IndexFunc(r.revision.Pipeline, func(s xpv1.PipelineStep) bool { return s.Step == name })
 }
 
-// locate puts the position of its step before a fatal result.
-func (r *Request) locate(err error) error {
-	if fatal, ok := errors.AsType[*compose.FatalError](err); ok {
-		return r.Composition.Errorf(stepPath(r.stepIndex(fatal.Step)), "%w", err)
-	}
-	return err
-}
-
 func (r *Request) readSecrets() error {
 	for _, o := range r.Credentials {
 		o.SetKind(cmp.Or(o.GetKind(), "Secret"))
@@ -181,15 +177,12 @@ func (r *Request) readSecrets() error {
 	return nil
 }
 
-func resourceName(o *unstructured.Unstructured) string {
-	return o.GetAnnotations()[xcrd.AnnotationKeyCompositionResourceName]
-}
-
 // readObserved also takes a render's own output, of which it keeps the
 // composed resources.
 func (r *Request) readObserved() error {
 	r.observed = make(map[string]*manifest.Object, len(r.Observed))
 	var composed []*manifest.Object
+	refs := r.layout.Refs(r.XR.Unstructured)
 	for _, o := range r.Observed {
 		if o.GetAPIVersion() == outputAPIVersion || r.isXR(o.Unstructured) {
 			continue
@@ -197,9 +190,10 @@ func (r *Request) readObserved() error {
 		if err := o.Require("apiVersion", "kind"); err != nil {
 			return err
 		}
-		name, path := resourceName(o.Unstructured), at("metadata", "annotations", xcrd.AnnotationKeyCompositionResourceName)
+		name := compose.ResourceName(r.revision, r.positionOf(o, refs, len(composed)), o.Unstructured)
+		path := at("metadata", "annotations", xcrd.AnnotationKeyCompositionResourceName)
 		if name == "" {
-			return o.Errorf(path, "observed %s lacks the annotation %s; set it to the name that the pipeline gives the resource", o, path[2])
+			return o.Errorf(path, "observed %s lacks the annotation %s; set it to the name that the Composition gives the resource", o, path[2])
 		}
 		if other := r.observed[name]; other != nil {
 			return o.Errorf(path, "the composed resource %q is also observed at %s; keep one", name, other.Position(path...))

@@ -43,24 +43,36 @@ func (r *Request) nextRound(ctx context.Context, run xfn.Runner, last *round) (*
 		world:    world{xr: last.xr.DeepCopy(), observed: map[string]*unstructured.Unstructured{}},
 		original: maps.Clone(last.original), state: map[string]any{theXR: statusOf(out.XR)}, outcome: out,
 	}
+	if out.plan.Merge {
+		merge(next.xr.Object, out.XR.DeepCopy().Object)
+		state := content(next.xr).Object
+		maps.Copy(state, statusOf(out.XR))
+		next.state[theXR] = state
+	}
 	next.xr.Object["status"] = out.XR.Object["status"]
 	if !apply.Equal(next.state[theXR], last.state[theXR]) {
 		bumpVersion(next.xr, last.xr)
 	}
 
-	for _, intent := range out.Composed {
-		name := resourceName(intent)
-		stored := content(intent)
-		if original := last.original[name]; original != nil {
-			stored, _ = applied(original, intent, apply.ManagerFor(last.xr))
-		}
-		next.state[name] = stored.DeepCopy().Object
-		before := last.observed[name]
-		if before != nil && apply.Equal(next.state[name], last.state[name]) {
-			next.observed[name] = before
+	for _, resource := range out.Composed {
+		name, before, base := resource.Name, last.observed[resource.Name], last.original[resource.Name]
+		if resource.Err != nil {
+			if before != nil {
+				next.observed[name], next.state[name] = before, content(before).Object
+			}
 			continue
 		}
-		next.observed[name] = asStored(stored, before, last.original[name])
+		if out.plan.Merge && before != nil {
+			base = before
+		}
+		stored := content(resource.Object)
+		if base != nil && base.GetName() != "" {
+			stored, _ = r.applied(base, stored)
+		}
+		if next.state[name] = stored.DeepCopy().Object; before == nil || !apply.Equal(next.state[name], last.state[name]) {
+			before = asStored(stored, before, base)
+		}
+		next.observed[name] = before
 	}
 	maps.DeleteFunc(next.original, func(name string, _ *unstructured.Unstructured) bool { return next.observed[name] == nil })
 	return next, nil

@@ -13,6 +13,7 @@ import (
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 
 	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/xfn"
 )
 
@@ -109,7 +110,7 @@ func (r *Request) CheckSpin(ctx context.Context, run xfn.Runner, kinds Kinds) (*
 		return nil, fmt.Errorf("a repeat of pass %d: %w", c.Passes, err)
 	}
 	c.explain(rounds)
-	if clash := last.outcome.clash; clash != nil {
+	if clash := last.outcome.plan.clash; clash != nil {
 		c.report(Fight, path{clash.Second}, fmt.Sprintf("is the same object as resource %q; give them different names", clash.First), last.outcome)
 	}
 	if err := c.inspect(last.outcome, kinds); err != nil {
@@ -232,5 +233,8 @@ func (c *spinCheck) report(cause string, p path, problem string, outcomes ...*Ou
 		}
 	}
 	l.position = c.Composition.Position(stepPath(c.stepIndex(l.Step))...)
+	if c.hasTemplates() {
+		l.position = c.Composition.Position(templatePath(slices.IndexFunc(outcomes[0].Composed, func(r compose.Resource) bool { return r.Name == resource }))...)
+	}
 	c.Loops = append(c.Loops, l)
 }

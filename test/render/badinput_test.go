@@ -27,7 +27,7 @@ func TestBadInput(t *testing.T) {
 		"other version":        {"FILES", "xr.yaml", edit(xrFile, "v1", "v2"), `"example.org/v2"; make them match`},
 		"selector":             {"FILES", "xr.yaml", xrFile + "  crossplane: {compositionSelector: {matchLabels: {a: b}}}", "xr.yaml:7: the XR selects Compositions labelled a=b"},
 		"type mismatch":        {"FILES", "composition.yaml", edit(compositionFile, "\n      name: fn", " fn"), "composition.yaml:12: spec.pipeline.0.functionRef is a string; make it a map"},
-		"mode":                 {"FILES", "composition.yaml", edit(compositionFile, "Pipeline", "pipeline"), `composition.yaml:9: the mode is "pipeline"; make it Pipeline`},
+		"mode":                 {"FILES", "composition.yaml", edit(compositionFile, "Pipeline", "pipeline"), `composition.yaml:9: the mode is "pipeline"; make it Pipeline or Resources`},
 		"no steps":             {"FILES", "composition.yaml", edit(compositionFile, "pipeline:", "steps:"), "composition.yaml:5: spec.pipeline has no steps"},
 		"duplicate step":       {"FILES", "composition.yaml", compositionFile + "  - {step: one, functionRef: {name: fn}}", `composition.yaml:14: step "one" is also at composition.yaml:11`},
 		"input":                {"FILES", "composition.yaml", compositionFile + "    input: text", "composition.yaml:14: the input of step \"one\" is not a map"},

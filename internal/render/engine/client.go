@@ -7,8 +7,10 @@ import (
 	"maps"
 	"net"
 	"slices"
+	"strings"
 	"sync/atomic"
 
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/encoding/protowire"
@@ -101,8 +103,10 @@ func decodeResponse(data []byte) (*render.Outcome, error) {
 	}
 	o := &render.Outcome{XR: &unstructured.Unstructured{Object: xr[0]}}
 	for _, body := range composed {
-		o.Composed = append(o.Composed, &unstructured.Unstructured{Object: body})
+		object := &unstructured.Unstructured{Object: body}
+		o.Composed = append(o.Composed, compose.Resource{Name: xcrd.GetCompositionResourceName(object), Object: object})
 	}
+	slices.SortStableFunc(o.Composed, func(a, b compose.Resource) int { return strings.Compare(a.Name, b.Name) })
 	for _, e := range events {
 		o.Events = append(o.Events, compose.Event{Warning: e.text(eventType) == "Warning", Reason: e.text(eventReason), Message: e.text(eventMessage)})
 	}

@@ -113,7 +113,9 @@ func encodeResponse(o *render.Outcome) ([]byte, error) {
 	b := &builder{}
 	b.object(outXR, o.XR.Object)
 	for _, r := range o.Composed {
-		b.object(outComposed, r.Object)
+		if r.Err == nil {
+			b.object(outComposed, r.Object.Object)
+		}
 	}
 	for _, r := range o.Deleted {
 		b.object(outDeleted, r.Object)

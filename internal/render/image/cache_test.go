@@ -111,9 +111,9 @@ func (f *fixture) read(policy PullPolicy, file string) string {
 
 func TestLayersAreFlattened(t *testing.T) {
 	f := newFixture(t)
-	f.push(layer(t, "./bin/", "./bin/a=old", "/bin/gone=x", "opaque/lower=x", "bin/b=b", "bin/hard=>bin/b", "soft->bin/b"),
-		layer(t, "bin/a=new", "bin/.wh.gone=", "opaque/.wh..wh..opq=", "opaque/upper=u"))
-	for file, want := range map[string]string{"bin/a": "new", "bin/gone": "", "opaque/lower": "", "opaque/upper": "u", "bin/hard": "b", "soft": "b"} {
+	f.push(layer(t, "./bin/", "./bin/a=old", "/bin/gone=x", "opaque/lower=x", "bin/b=b", "bin/hard=>bin/gone", "soft->bin/b"),
+		layer(t, "bin/a=new", "bin/.wh.gone=", "opaque/upper=u", "opaque/.wh..wh..opq="))
+	for file, want := range map[string]string{"bin/a": "new", "bin/gone": "", "opaque/lower": "", "opaque/upper": "u", "bin/hard": "x", "soft": "b"} {
 		if got := f.read(IfNotPresent, file); got != want {
 			t.Errorf("%s holds %q, want %q", file, got, want)
 		}
@@ -199,6 +199,8 @@ func TestImageWritesOnlyInItsOwnDirectory(t *testing.T) {
 		"link behind a link":   {{"a->.", "a/d->" + outside, "d/new=x"}},
 		"over a link":          {{"/f->" + victim, "f=x"}},
 		"hard link":            {{"/f=>" + victim, "f=x"}, {"/g=>" + up + "/victim", "g=x"}},
+		"whiteouts":            {{"d->" + outside}, {"d/.wh.victim="}},
+		"opaque whiteouts":     {{"d->" + outside}, {"d/.wh..wh..opq="}},
 		"mount points":         {{"tmp->" + outside, "dev->" + outside, "etc/hosts->" + victim}},
 		"etc":                  {{"etc->" + outside}},
 	} {

@@ -66,6 +66,15 @@ func readFile(path string) ([]byte, error) {
 	return data, nil
 }
 
+// ReadText returns a file that is no manifest, decoded as one would be.
+func ReadText(path string) (string, error) {
+	data, err := readFile(path)
+	if err == nil {
+		data, err = plainText(path, data)
+	}
+	return string(data), err
+}
+
 func unreadable(path string, err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err

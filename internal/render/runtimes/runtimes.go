@@ -131,9 +131,10 @@ func (s *Set) Run(ctx context.Context, function string, req *fnv1.RunFunctionReq
 }
 
 func (in *instance) explain(ctx context.Context, err error) error {
-	unreachable := status.Code(err) == codes.Unavailable
-	if unreachable && in.Runtime != Development {
-		// A crash breaks the connection a moment before it is reported.
+	unreachable, late := status.Code(err) == codes.Unavailable, status.Code(err) == codes.DeadlineExceeded
+	if late || unreachable && in.Runtime != Development {
+		// A crash breaks the connection a moment before it is reported, and a
+		// function may notice the deadline a moment before we do.
 		select {
 		case <-in.alive.Done():
 		case <-ctx.Done():
@@ -143,6 +144,8 @@ func (in *instance) explain(ctx context.Context, err error) error {
 	switch {
 	case in.alive.Err() != nil:
 		return fmt.Errorf("function %q stopped: %w", in.Name, context.Cause(in.alive))
+	case late && ctx.Err() != nil:
+		return fmt.Errorf("function %q did not answer: %w", in.Name, context.Cause(ctx))
 	case in.Runtime == Development && (unreachable || errors.Is(ctx.Err(), context.DeadlineExceeded)):
 		return fmt.Errorf("%w; it must be listening at %s, and started with --insecure", err, in.Address)
 	}

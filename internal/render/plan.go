@@ -1,0 +1,53 @@
+package render
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/compose/template"
+	"github.com/stillplane/stillplane/internal/xfn"
+)
+
+// A plan is the composer's, with the troubles that do not stop a render.
+type plan struct {
+	*compose.Plan
+	// clash is no error here, because Crossplane's CLI renders one.
+	clash    *compose.ClashError
+	warnings []string
+}
+
+// compose returns a plan, even with an error. Secrets come from the objects.
+func (r *Request) compose(ctx context.Context, run xfn.Runner, w world, required *source, objects []*unstructured.Unstructured) (p plan, err error) {
+	composer := compose.Composer{Run: run, Source: required, Secrets: secretsIn(objects), StrictReadiness: r.StrictReadiness}
+	p.Plan, err = composer.Compose(ctx, compose.Input{XR: w.xr, Revision: r.revision, Observed: w.observed, Refs: r.layout.Refs(w.xr), Context: r.Context})
+	if p.clash, _ = errors.AsType[*compose.ClashError](err); p.clash != nil {
+		p.warnings, err = append(p.warnings, "a cluster would refuse this: "+p.clash.Error()), nil
+	}
+	if err != nil {
+		return p, err
+	}
+	for i, resource := range p.Resources {
+		// A required field may well appear once other resources are observed.
+		if errors.Is(resource.Err, template.ErrRequired) {
+			p.warnings = append(p.warnings, fmt.Sprintf("%s: left out for now: %v", r.Composition.Position(templatePath(i)...), resource.Err))
+		} else if resource.Err != nil {
+			return p, r.Composition.Errorf(templatePath(i), "%w", resource.Err)
+		}
+	}
+	if p.Unfinished != nil {
+		return p, r.Composition.Errorf(at("spec", "resources"), "%w", p.Unfinished)
+	}
+	return p, nil
+}
+
+// locate puts the position of its step before a fatal result.
+func (r *Request) locate(err error) error {
+	if fatal, ok := errors.AsType[*compose.FatalError](err); ok {
+		return r.Composition.Errorf(stepPath(r.stepIndex(fatal.Step)), "%w", err)
+	}
+	return err
+}
