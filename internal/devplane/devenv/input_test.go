@@ -45,9 +45,9 @@ func TestReadFile(t *testing.T) {
 		"UTF-16":            {must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(two)), both},
 		"JSON list":         {`{"kind": "List", "items": [` + asJSON("a") + ",\n\t" + asJSON("b") + `]}`, both},
 		"JSON stream":       {asJSON("a") + "\n" + asJSON("b"), both},
-		"missing separator": {configMap("a") + configMap("b"), `key "apiVersion" already set`},
-		"no name":           {configMap("a") + "---\napiVersion: v1\nkind: Secret\n", "in.yaml: document 2: apiVersion, kind and metadata.name"},
-		"prose":             {"hello", "in.yaml: document 1: not an object"},
+		"missing separator": {configMap("a") + configMap("b"), `in.yaml:5: the key "apiVersion" is already set`},
+		"no name":           {configMap("a") + "---\napiVersion: v1\nkind: Secret\n", "in.yaml:6: the unnamed Secret has no metadata.name"},
+		"prose":             {"hello", "in.yaml:1: found a string; write an object"},
 		"empty":             {"", "in.yaml has no manifests"},
 	} {
 		t.Run(name, func(t *testing.T) {
