@@ -58,7 +58,8 @@ func (q *Queue[T]) Run(ctx context.Context, s *Scheduler, work func(item T, p Pr
 	l := &lane{}
 	for {
 		item, shutdown := q.items.Get()
-		if shutdown {
+		// A workqueue that is shut down still hands out all that it holds.
+		if shutdown || ctx.Err() != nil {
 			return
 		}
 		p := q.order.popped // Only this goroutine pops.

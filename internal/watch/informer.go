@@ -2,10 +2,14 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"time"
 
+	"github.com/go-logr/logr"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -25,6 +29,10 @@ const (
 	relistDelay = time.Second
 
 	syncTimeout = 30 * time.Second
+
+	// An API server that is starting denies, for a moment, that it serves a kind
+	// or that we may read it. A denial of a kind we have listed must last this long.
+	denialGrace = 1500 * time.Millisecond
 )
 
 // An Informer keeps the objects of one Key. The objects it returns are shared
@@ -43,6 +51,12 @@ type Informer struct {
 	mapping Mapping
 	err     error
 	restart context.CancelFunc
+	// denied is when the kind was first found unknown or forbidden, and
+	// believed is set once the subscribers have been told.
+	denied   time.Time
+	believed bool
+	// reshaped is set from a change of schema until the next list.
+	reshaped bool
 
 	entries map[types.NamespacedName]*entry
 	// absent holds names whose absence a live read has confirmed.
@@ -126,6 +140,9 @@ func (inf *Informer) Client(namespace string) dynamic.ResourceInterface {
 }
 
 func (inf *Informer) run(ctx context.Context) {
+	// client-go logs an error for each request that a stop cuts short, whatever
+	// the verbosity. Failures that matter reach setHealth.
+	ctx = logr.NewContext(ctx, logr.Discard())
 	for delay := minRetry; ctx.Err() == nil; delay = min(2*delay, maxRetry) {
 		round, restart := context.WithCancel(ctx)
 		inf.mu.Lock()
@@ -155,7 +172,12 @@ func (inf *Informer) redefined(resource string) {
 	case inf.err != nil:
 		inf.restart()
 	case inf.mapping.Resource.Resource == resource:
-		time.AfterFunc(relistDelay, inf.restart)
+		time.AfterFunc(relistDelay, func() {
+			inf.mu.Lock()
+			defer inf.mu.Unlock()
+			inf.reshaped = true
+			inf.restart()
+		})
 	}
 }
 
@@ -166,15 +188,42 @@ func (inf *Informer) setHealth(err error) {
 	}
 	inf.err = err
 	var waiting []*Subscriber
-	if err == nil {
+	switch _, unknown := errors.AsType[*UnknownKindError](err); {
+	case err == nil:
 		waiting = inf.refused.appendTo(nil)
 		clear(inf.refused)
+		inf.denied, inf.believed = time.Time{}, false
+	case inf.position != 0 && !inf.believed && (unknown || apierrors.IsForbidden(err)):
+		waiting = inf.deny()
 	}
 	inf.mu.Unlock()
 	inf.settle()
 	for _, s := range waiting {
 		s.force()
 	}
+}
+
+// deny returns who is to learn that a kind can no longer be watched. No event
+// would tell them, and what they read may change or vanish unseen.
+func (inf *Informer) deny() []*Subscriber {
+	if inf.denied.IsZero() {
+		inf.denied = time.Now()
+	}
+	if inf.believed = time.Since(inf.denied) >= denialGrace; !inf.believed {
+		// Callers take an UnknownKindError to mean that the objects are gone.
+		if _, unknown := errors.AsType[*UnknownKindError](inf.err); unknown {
+			inf.err = errors.New(inf.err.Error())
+		}
+		return nil
+	}
+	all := maps.Clone(inf.refused)
+	for _, ss := range inf.byName {
+		maps.Copy(all, ss)
+	}
+	for _, ss := range inf.byLabels {
+		maps.Copy(all, ss)
+	}
+	return all.appendTo(nil)
 }
 
 // listAndWatch returns when the watch cannot be resumed from its position.

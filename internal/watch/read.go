@@ -66,7 +66,8 @@ func (inf *Informer) Live(ctx context.Context, name types.NamespacedName) (*unst
 		inf.Record(o)
 		return o, nil
 	}
-	if !apierrors.IsNotFound(err) {
+	// A bare 404 says that the version is not served, and nothing of the object.
+	if !apierrors.IsNotFound(err) || apierrors.IsUnexpectedServerError(err) {
 		return nil, fmt.Errorf("cannot get %s %q: %w", inf.key.GVK.Kind, name.Name, err)
 	}
 
@@ -92,7 +93,7 @@ func (inf *Informer) list(ctx context.Context, sel selection) ([]*unstructured.U
 	selector := inf.selectors[sel]
 	for name, e := range inf.entries {
 		switch {
-		case e.gone || !inf.matches(sel, name, e):
+		case e.gone || !inf.matches(sel, name, e.labels):
 		case e.body == nil:
 			unread = append(unread, name)
 		default:
@@ -133,7 +134,7 @@ func (inf *Informer) shed(name types.NamespacedName, e *entry) {
 		return
 	}
 	for sel := range inf.byLabels {
-		if inf.matches(sel, name, e) {
+		if inf.matches(sel, name, e.labels) {
 			return
 		}
 	}

@@ -1,8 +1,10 @@
 package watch
 
 import (
+	"cmp"
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -43,6 +45,9 @@ type entry struct {
 	ahead int
 	// gone marks an object that a live read or a write found to have left.
 	gone bool
+	// passed are the labels of the states that an entry which is ahead has
+	// overtaken. Whoever selected one of those has yet to hear that it is over.
+	passed []labels.Set
 }
 
 // Version orders the states of objects of one kind. It is zero for servers
@@ -87,9 +92,16 @@ func (inf *Informer) Record(o *unstructured.Unstructured) {
 	switch {
 	case old == nil && e.gone:
 		// No event would ever remove this entry.
+	case e.version == 0:
+		// It may be older than what the watch has delivered.
 	case old != nil && old.version == e.version && !old.gone:
-		old.body = o
+		// A new schema changes a body but not its version. Keeping the old one
+		// lets the next list find the difference, and tell the other readers.
+		old.body = cmp.Or(old.body, o)
 	case e.version > inf.position && (old == nil || e.version > old.version):
+		if old != nil && inf.key.Lazy {
+			e.passed = append(old.passed, old.labels)
+		}
 		e.ahead = inf.lists
 		inf.entries[name] = e
 		delete(inf.absent, name)
@@ -123,7 +135,10 @@ func (s store) change(obj any, deleted bool) error {
 	inf.position = e.version
 	old := inf.entries[name]
 	switch newer := old != nil && old.ahead > 0 && old.version > e.version; {
-	case newer && !(deleted && old.gone):
+	case newer && (!deleted || !old.gone):
+		if inf.key.Lazy {
+			old.passed = append(old.passed, e.labels)
+		}
 	case deleted:
 		delete(inf.entries, name)
 	default:
@@ -190,13 +205,15 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 		case old == e:
 		case old == nil || old.ahead > 0 || old.version != e.version || e.version == 0:
 			report(name, old, e, false)
+		case inf.key.Lazy && inf.reshaped && old.body != nil:
+			report(name, old, e, false)
 		case inf.key.Lazy:
 			e.body = old.body
 		case !reflect.DeepEqual(old.body, e.body):
 			report(name, old, e, false)
 		}
 	}
-	inf.entries, inf.position = listed, position
+	inf.entries, inf.position, inf.reshaped = listed, position, false
 	return out
 }
 
@@ -216,15 +233,16 @@ func (inf *Informer) address(name types.NamespacedName, old, e *entry, deleted b
 	for sel, ss := range inf.byLabels {
 		// An entry that is ahead may have been read while it matched, whatever
 		// the labels of this event are.
-		if inf.matches(sel, name, e) || old != nil && inf.matches(sel, name, old) {
+		matched := func(l labels.Set) bool { return inf.matches(sel, name, l) }
+		if matched(e.labels) || old != nil && (matched(old.labels) || slices.ContainsFunc(old.passed, matched)) {
 			d.subscribers = ss.appendTo(d.subscribers)
 		}
 	}
 	return d
 }
 
-func (inf *Informer) matches(sel selection, name types.NamespacedName, e *entry) bool {
-	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(e.labels)
+func (inf *Informer) matches(sel selection, name types.NamespacedName, l labels.Set) bool {
+	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(l)
 }
 
 func (inf *Informer) send(d delivery) {

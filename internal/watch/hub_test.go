@@ -1,0 +1,204 @@
+package watch
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+func TestAnInformerIsSharedAndStopsWithItsLastUser(t *testing.T) {
+	w := newWorld(t)
+	first, second := w.read(whole), w.read(whole)
+	w.must(first.begin())
+	_, stop := w.hub.Listen(whole, nil)
+	w.equal("informers, lists and watches", []any{w.hub.Len(), w.lists.Load(), w.watches.Load()}, []int{1, 1, 1})
+
+	other := w.read(marked)
+	w.equal("informers with another key in use", w.hub.Len(), 2)
+	other.Close()
+	first.Close()
+	stop()
+	stop()
+	second.Settle()
+	w.equal("informers while one user is left", w.hub.Len(), 1)
+	w.catchUp(second.inf)
+
+	second.Begin()
+	second.Settle()
+	w.equal("informers", w.hub.Len(), 0)
+	w.await("the watches to close", func() bool { return w.watches.Load() == 0 })
+}
+
+func TestAListenerHearsOfWhatExistsAndWhatChanges(t *testing.T) {
+	w := newWorld(t)
+	w.set("a", "one")
+	var mu sync.Mutex
+	heard := map[string][]string{}
+	listen := func(who string) (*Informer, func()) {
+		inf, stop := w.hub.Listen(whole, func(e Event) {
+			mu.Lock()
+			defer mu.Unlock()
+			if e.Name.Name == "a" {
+				heard[who] = append(heard[who], fmt.Sprintf("%s>%s initial=%t deleted=%t", value(e.Old), value(e.New), e.Initial, e.Deleted))
+			}
+		})
+		t.Cleanup(stop)
+		w.must(inf.Ready(t.Context()))
+		return inf, stop
+	}
+	inf, _ := listen("early")
+	_, stopLate := listen("late")
+	w.set("a", "two")
+	w.catchUp(inf)
+	stopLate()
+	w.remove("a")
+	w.catchUp(inf)
+
+	mu.Lock()
+	defer mu.Unlock()
+	want := []string{"absent>one initial=true deleted=false", "one>two initial=false deleted=false", "two>absent initial=false deleted=true"}
+	w.equal("the first listener", heard["early"], want)
+	w.equal("the one that came late and left early", heard["late"], want[:2])
+	w.equal("the deleted object is named", slices.Contains(inf.Names(), w.name("a")), false)
+}
+
+func TestTopics(t *testing.T) {
+	w := newWorld(t)
+	r := w.subscribe(whole)
+	r.Begin()
+	r.Follow("ours")
+	w.hub.Publish("theirs")
+	w.equal("dirty after another topic", r.Dirty(), false)
+	w.hub.Publish("ours")
+	w.equal("woken by its topic", r.woken(), true)
+
+	r.Begin()
+	r.Settle()
+	w.hub.Publish("ours")
+	w.equal("dirty after a topic that it dropped", r.Dirty(), false)
+	w.equal("topics", len(w.hub.topics), 0)
+}
+
+func TestOnlyTheHubsNamespaceCanBeRead(t *testing.T) {
+	w := newWorld(t)
+	r := w.read(whole)
+	_, err := r.Get(t.Context(), r.inf, types.NamespacedName{Namespace: "default", Name: "a"})
+	if err == nil || !strings.Contains(err.Error(), "--watch-cache-namespaced") {
+		t.Errorf("got %v, want an error that names the flag", err)
+	}
+}
+
+func unknown(err error) *UnknownKindError {
+	u, _ := errors.AsType[*UnknownKindError](err)
+	return u
+}
+
+func TestAKindComesGoesAndComesBack(t *testing.T) {
+	w := newWorld(t)
+	r := w.subscribe(Key{GVK: w.widget("v1")})
+	if err := r.begin(); unknown(err) == nil || !strings.Contains(err.Error(), "install its CRD") {
+		t.Fatalf("got %v, want an unknown kind", err)
+	}
+	for _, v := range []string{"first", "second"} {
+		w.define("x", false)
+		w.hub.Redefined(w.widgets())
+		w.await("the reader to be woken", r.woken)
+		w.must(r.begin())
+		w.equal("before it is created", r.get("a"), "absent")
+		w.set("a", v)
+		r.expect("a create", true)
+		w.equal("the object", r.get("a"), v)
+
+		w.must(admin.Resource(crds).Delete(t.Context(), w.widgets().String(), metav1.DeleteOptions{}))
+		w.await("the kind to be unknown", func() bool { return unknown(r.begin()) != nil })
+	}
+}
+
+func TestReadersAreToldWhenTheirVersionIsNoLongerServed(t *testing.T) {
+	w := newWorld(t)
+	w.define("x", true)
+	w.set("a", "one")
+	r := w.read(Key{GVK: w.widget("v2")})
+	r.get("a")
+
+	w.lagging(func() {
+		w.define("x", false)
+		w.await("a read to fail", func() bool {
+			o, err := r.inf.Live(t.Context(), w.name("a"))
+			if o == nil && err == nil {
+				t.Fatal("an object that exists was found absent")
+			}
+			return err != nil
+		})
+	})
+	w.hub.Redefined(w.widgets())
+	w.await("the reader to be woken", r.woken)
+	if u := unknown(r.begin()); u == nil || u.Served != "v1" {
+		t.Errorf("got %v, want an unknown kind that is served in v1", u)
+	}
+}
+
+func TestABriefDenialIsNotBelieved(t *testing.T) {
+	w := newWorld(t)
+	r := w.read(whole)
+	r.get("a")
+	r.inf.setHealth(&UnknownKindError{GVK: configMap})
+	if err := r.inf.Ready(t.Context()); err == nil || unknown(err) != nil {
+		t.Errorf("got %#v, want an error that does not pass for an unknown kind", err)
+	}
+	r.inf.setHealth(nil)
+	r.expect("a denial that did not last", false)
+}
+
+func TestAForbiddenKindRecoversUnaided(t *testing.T) {
+	w := newWorld(t, "nobody")
+	grant := func(verbs string) {
+		rbac := schema.GroupVersion{Group: "rbac.authorization.k8s.io", Version: "v1"}
+		w.apply(admin.Resource(rbac.WithResource("roles")).Namespace(w.namespace), "r",
+			fmt.Sprintf(`{apiVersion: %s, kind: Role, rules: [{apiGroups: [""], resources: [configmaps], verbs: [%s]}]}`, rbac, verbs))
+		w.apply(admin.Resource(rbac.WithResource("rolebindings")).Namespace(w.namespace), "r",
+			fmt.Sprintf(`{apiVersion: %s, kind: RoleBinding, roleRef: {kind: Role, name: r}, subjects: [{kind: User, name: %s}]}`, rbac, w.namespace))
+	}
+	r := w.subscribe(whole)
+	if err := r.begin(); !apierrors.IsForbidden(err) {
+		t.Fatalf("got %v, want Forbidden", err)
+	}
+	grant("list")
+	w.await("the watch to be refused", func() bool {
+		err := r.begin()
+		return apierrors.IsForbidden(err) && strings.Contains(err.Error(), "cannot watch resource")
+	})
+	grant("list, watch")
+	w.await("the informer to recover", func() bool { return r.inf.Ready(t.Context()) == nil })
+	w.await("the reader to be woken", r.woken)
+}
+
+func TestANewSchemaReachesReaders(t *testing.T) {
+	for name, isLazy := range map[string]bool{"whole": false, "lazy": true} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			w.define("null", false)
+			w.put("a", "{data: {}}")
+			r := w.read(Key{GVK: w.gvk, Lazy: isLazy})
+			w.equal("before the default", r.get("a"), "")
+
+			w.define("fallback", false)
+			w.await("the default", func() bool {
+				o, err := r.inf.Live(t.Context(), w.name("a"))
+				return err == nil && value(o) == "fallback"
+			})
+			w.hub.Redefined(w.widgets())
+			w.await("the reader to be woken", r.woken)
+			w.must(r.begin())
+			w.equal("after the default", r.get("a"), "fallback")
+		})
+	}
+}
