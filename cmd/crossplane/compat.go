@@ -8,17 +8,13 @@ import (
 )
 
 // unbuiltFlags turn on features that Stillplane lacks. Running without one that
-// was asked for, such as signature verification, would be a silent fault.
+// was asked for would be a silent fault.
 type unbuiltFlags struct {
-	EnableDependencyVersionUpgrades   bool `hidden:""`
-	EnableDependencyVersionDowngrades bool `hidden:""`
-	EnableSignatureVerification       bool `hidden:""`
-	EnableFunctionResponseCache       bool `hidden:""`
-	EnableOperations                  bool `hidden:""`
-	EnablePipelineInspector           bool `hidden:""`
-	EnableProviderDeletionProtection  bool `hidden:""`
-	EnableExternalSecretStores        bool `hidden:""`
-	EnableEnvironmentConfigs          bool `hidden:""`
+	EnableFunctionResponseCache bool `hidden:""`
+	EnableOperations            bool `hidden:""`
+	EnablePipelineInspector     bool `hidden:""`
+	EnableExternalSecretStores  bool `hidden:""`
+	EnableEnvironmentConfigs    bool `hidden:""`
 }
 
 func (f *unbuiltFlags) refuseUnbuilt() error {
@@ -28,13 +24,9 @@ func (f *unbuiltFlags) refuseUnbuilt() error {
 		on        bool
 		flag, why string
 	}{
-		{f.EnableDependencyVersionUpgrades, "dependency-version-upgrades", notYet},
-		{f.EnableDependencyVersionDowngrades, "dependency-version-downgrades", notYet},
-		{f.EnableSignatureVerification, "signature-verification", notYet},
 		{f.EnableFunctionResponseCache, "function-response-cache", notYet},
 		{f.EnableOperations, "operations", notYet},
 		{f.EnablePipelineInspector, "pipeline-inspector", notYet},
-		{f.EnableProviderDeletionProtection, "provider-deletion-protection", notYet},
 		{f.EnableExternalSecretStores, "external-secret-stores", "was removed in Crossplane v2"},
 		{f.EnableEnvironmentConfigs, "environment-configs", "was replaced by function-environment-configs"},
 	} {
@@ -59,24 +51,16 @@ type inertFlags struct {
 	EnableRealtimeCompositions bool           `default:"true" hidden:""`
 
 	// Features that one line of Crossplane or both have on by default.
-	EnableDeploymentRuntimeConfigs           bool `hidden:""`
 	EnableSSAClaims                          bool `hidden:""`
-	EnableCustomToManagedResourceConversion  bool `hidden:""`
 	EnableCompositionWebhookSchemaValidation bool `hidden:""`
 	EnableCompositionRevisions               bool `hidden:""`
 	EnableCompositionFunctions               bool `hidden:""`
 	EnableCompositionFunctionsExtraResources bool `hidden:""`
 
-	// Settings of the package manager and of unbuilt features.
-	Registry                         string        `env:"REGISTRY" hidden:"" short:"r"`
-	CABundlePath                     string        `env:"CA_BUNDLE_PATH" hidden:""`
-	UserAgent                        string        `env:"USER_AGENT" hidden:""`
-	XpkgCacheDir                     string        `aliases:"cache-dir" env:"XPKG_CACHE_DIR,CACHE_DIR" hidden:"" short:"c"`
-	PackageRuntime                   string        `env:"PACKAGE_RUNTIME" hidden:""`
-	MaxConcurrentPackageEstablishers int           `hidden:""`
-	XfnCacheDir                      string        `env:"XFN_CACHE_DIR" hidden:""`
-	XfnCacheMaxTTL                   time.Duration `env:"XFN_CACHE_MAX_TTL" hidden:""`
-	PipelineInspectorSocket          string        `env:"PIPELINE_INSPECTOR_SOCKET" hidden:""`
+	// Settings of unbuilt features.
+	XfnCacheDir             string        `env:"XFN_CACHE_DIR" hidden:""`
+	XfnCacheMaxTTL          time.Duration `env:"XFN_CACHE_MAX_TTL" hidden:""`
+	PipelineInspectorSocket string        `env:"PIPELINE_INSPECTOR_SOCKET" hidden:""`
 }
 
 // notices returns a log line for each flag that was given and whose effect a
@@ -89,9 +73,8 @@ func (f *inertFlags) notices() []string {
 	if f.PollInterval != nil || !f.EnableRealtimeCompositions {
 		lines = append(lines, "--poll-interval and --enable-realtime-compositions have no effect: XRs are watched, and polled only if annotated with crossplane.io/poll-interval")
 	}
-	if slices.Contains([]bool{f.EnableDeploymentRuntimeConfigs, f.EnableSSAClaims,
-		f.EnableCustomToManagedResourceConversion, f.EnableCompositionWebhookSchemaValidation}, true) {
-		lines = append(lines, "Feature flags for packages, claims and schema validation have no effect: these are not built yet")
+	if slices.Contains([]bool{f.EnableSSAClaims, f.EnableCompositionWebhookSchemaValidation}, true) {
+		lines = append(lines, "Feature flags for claims and schema validation have no effect: these are not built yet")
 	}
 	return lines
 }

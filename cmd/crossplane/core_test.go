@@ -105,8 +105,8 @@ func TestCrossplanesStartFlagsAreAccepted(t *testing.T) {
 
 func TestUnbuiltFeaturesAreRefusedByName(t *testing.T) {
 	for _, feature := range []string{
-		"dependency-version-upgrades", "dependency-version-downgrades", "signature-verification", "function-response-cache",
-		"operations", "pipeline-inspector", "provider-deletion-protection", "external-secret-stores", "environment-configs",
+		"function-response-cache",
+		"operations", "pipeline-inspector", "external-secret-stores", "environment-configs",
 	} {
 		flag := "--enable-" + feature
 		if err := mustParse(t, "start "+flag).Start.refuseUnbuilt(); err == nil || !strings.Contains(err.Error(), flag) {
@@ -119,6 +119,8 @@ func TestUsageErrorsExitWith80(t *testing.T) {
 	for _, line := range []string{
 		"core", "start --no-such-flag", "start --no-enable-webhooks", "start --function-ttl=sometimes", "start --metrics-port=65536",
 		"start --max-concurrent-reconciles=0", "start --max-reconcile-rate=0", "start --sync-interval=-1s", "start --min-poll-interval=-1s",
+		"start --package-runtime=Docker", "start --package-runtime=Widget=External", "start --max-concurrent-package-establishers=0",
+		"start --enable-provider-deletion-protection --enable-usages=false",
 		"start --max-function-message-size=big", "start --max-function-message-size=0", "start --max-function-message-size=2Gi",
 	} {
 		_, err := parse(t, line)
@@ -165,9 +167,7 @@ func TestInitFlags(t *testing.T) {
 
 func TestInitRefusesWhatItCannotDo(t *testing.T) {
 	for flags, want := range map[string]string{
-		"--provider=example.org/p:v1":                                                    "package manager is not built",
-		"--configuration=example.org/c:v1":                                               "package manager is not built",
-		"--function=example.org/f:v1":                                                    "package manager is not built",
+		"--provider=example.org/P:v1":                                                    "invalid Provider package",
 		"--tls-client-secret-name=c":                                                     "--tlsca-secret-name",
 		"--tlsca-secret-name=ca --tls-server-secret-name=s":                              "--webhook-service-name",
 		"--tlsca-secret-name=ca --tls-server-secret-name=s --webhook-url=127.0.0.1:9443": "--webhook-url",

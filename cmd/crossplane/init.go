@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"net/url"
 	"os"
-	"slices"
 	"time"
 
 	"k8s.io/client-go/discovery"
@@ -35,9 +34,9 @@ type initCmd struct {
 	WebhookServicePort      uint16 `default:"9443" env:"WEBHOOK_SERVICE_PORT" help:"Port of that Service."`
 	WebhookURL              string `env:"WEBHOOK_URL" help:"Where the API server reaches a core outside the cluster, in place of the Service." placeholder:"https://HOST:PORT"`
 
-	Provider      []string `group:"Not built yet, so an error if set" help:"Provider package to install."`
-	Configuration []string `group:"Not built yet, so an error if set" help:"Configuration package to install."`
-	Function      []string `group:"Not built yet, so an error if set" help:"Function package to install."`
+	Provider      []string `help:"Provider package to install. Repeatable."`
+	Configuration []string `help:"Configuration package to install. Repeatable."`
+	Function      []string `help:"Function package to install. Repeatable."`
 
 	// Accepted so that Crossplane's charts work, and without effect.
 	WebhookConfigurationsPath string `env:"WEBHOOK_CONFIGS_PATH" hidden:""`
@@ -70,9 +69,6 @@ func (c *initCmd) Run(debug debugFlag) error {
 
 // initializer checks the flags and returns what they ask for, less the clients.
 func (c *initCmd) initializer() (*initializer.Initializer, error) {
-	if packages := slices.Concat(c.Provider, c.Configuration, c.Function); len(packages) > 0 {
-		return nil, fmt.Errorf("cannot install %q: the package manager is not built yet; remove --provider, --configuration and --function", packages)
-	}
 	crds, err := c.crds()
 	if err != nil {
 		return nil, err
@@ -84,6 +80,15 @@ func (c *initCmd) initializer() (*initializer.Initializer, error) {
 		CRDs:        crds,
 		Release:     version.Release,
 		Activations: c.Activation,
+	}
+	for kind, refs := range map[string][]string{"Provider": c.Provider, "Configuration": c.Configuration, "Function": c.Function} {
+		for _, ref := range refs {
+			p := initializer.Package{Kind: kind, Reference: ref}
+			if _, err := p.Object(); err != nil {
+				return nil, err
+			}
+			i.Packages = append(i.Packages, p)
+		}
 	}
 	if c.EnableWebhooks && c.TLSServerSecretName != "" {
 		i.ServerCert.Secret = c.TLSServerSecretName

@@ -13,6 +13,7 @@ type cli struct {
 	Version kong.VersionFlag `help:"Print the version and exit." short:"v"`
 
 	Core coreCmd `cmd:"" default:"withargs" help:"Run the core of a control plane."`
+	RBAC rbacCmd `cmd:"" help:"Run the RBAC manager." name:"rbac"`
 	Dev  devCmd  `cmd:"" help:"Run a throwaway control plane on this machine."`
 
 	Render      renderCmd      `cmd:"" help:"Print what a Composition makes of an XR, without a cluster."`

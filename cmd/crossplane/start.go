@@ -51,6 +51,7 @@ type startCmd struct {
 	RestrictNamespacedEvents bool `help:"Record no events on cluster-scoped objects or in the default namespace."`
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
 
+	packageFlags
 	unbuiltFlags
 	inertFlags
 }
@@ -79,7 +80,7 @@ func (c *startCmd) Validate() error {
 	case c.MinPollInterval < 0:
 		return errors.New("--min-poll-interval must not be negative")
 	}
-	return nil
+	return c.validate(c.EnableUsages && c.EnableWebhooks)
 }
 
 func (c *startCmd) Run(debug debugFlag) error {
@@ -115,6 +116,9 @@ func (c *startCmd) Run(debug debugFlag) error {
 	}
 	if err := controller.Setup(mgr, o); err != nil {
 		return fmt.Errorf("cannot set up controllers: %w", err)
+	}
+	if err := c.setup(mgr, o); err != nil {
+		return fmt.Errorf("cannot set up the package manager: %w", err)
 	}
 	return mgr.Start(ctx)
 }

@@ -119,7 +119,6 @@ func (i *Initializer) renewFunctionCertificates(ctx context.Context) error {
 		if err := i.ensureLeaf(ctx, ca, Certificate{Secret: name, DNSNames: old.DNSNames}, x509.ExtKeyUsageServerAuth); err != nil {
 			return err
 		}
-		i.Log.Info("Restart this function's pods to have them load their new certificate", "function", rev.Labels[pkgv1.LabelParentPackage])
 	}
 	return nil
 }

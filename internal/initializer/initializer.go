@@ -46,6 +46,8 @@ type Initializer struct {
 
 	// Activations fill the default ManagedResourceActivationPolicy.
 	Activations []string
+	// Packages are installed, or moved to the given version.
+	Packages []Package
 }
 
 // Run returns once core can start.
@@ -81,6 +83,11 @@ func (i *Initializer) Run(ctx context.Context) error {
 	}
 	rest.Go(func() error { return i.retry(ctx, "install the Usage webhook", i.installWebhook) })
 	rest.Go(func() error { return i.retry(ctx, "renew functions' certificates", i.renewFunctionCertificates) })
+	for _, p := range i.Packages {
+		rest.Go(func() error {
+			return i.retry(ctx, "install "+p.Reference, func(ctx context.Context) error { return i.installPackage(ctx, p) })
+		})
+	}
 	return rest.Wait()
 }
 

@@ -16,6 +16,9 @@ import (
 // DefaultRegistry completes the references that Crossplane v1 allowed to name none.
 const DefaultRegistry = "xpkg.crossplane.io"
 
+// AnnotationDigest ties a revision to its image, whatever becomes of the tag.
+const AnnotationDigest = "crossplane.io/stillplane-digest"
+
 // A Source says where a package comes from, once ImageConfigs have had their say.
 type Source struct {
 	// Written is the reference as given, Resolved the same after any rewrite.

@@ -1,0 +1,209 @@
+package pkg
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/steady"
+	"github.com/stillplane/stillplane/internal/crdupgrade"
+)
+
+// An establisher makes a package's objects what the package says.
+type establisher struct {
+	*manager
+	*kind
+	pkg                 string
+	labels, annotations map[string]string
+	webhooks            webhookTarget
+	safeStart           bool
+
+	// owners are the revision and its package. A rehearsal has none yet, and
+	// names the incumbent revision, whose objects will be free to take.
+	owners, incumbent []metav1.OwnerReference
+	// follower is set for a revision that awaits activation. It only adds its
+	// owners to the objects that exist.
+	follower bool
+
+	ledger *ledger
+	// intent is a hash of everything that the objects are made from.
+	intent string
+	// confirm is called before the first write.
+	confirm func(context.Context) error
+}
+
+// establish returns how many objects it wrote. It writes none unless the API
+// server would accept all.
+func (e *establisher) establish(ctx context.Context, objects []object) (int, error) {
+	if e.follower {
+		return 0, e.follow(ctx, objects)
+	}
+	due, err := e.rehearse(ctx, objects)
+	if err != nil || len(due) == 0 {
+		return 0, err
+	}
+	if err := e.confirm(ctx); err != nil {
+		return 0, err
+	}
+	return len(due), each(ctx, e.Establishers, due, func(ctx context.Context, o object) error {
+		_, err := e.put(ctx, o, false)
+		return err
+	})
+}
+
+// rehearse returns the objects that have to be written.
+func (e *establisher) rehearse(ctx context.Context, objects []object) ([]object, error) {
+	var right sync.Map
+	err := each(ctx, e.Establishers, objects, func(ctx context.Context, o object) error {
+		differs, err := e.put(ctx, o, true)
+		right.Store(o.key, !differs)
+		return err
+	})
+	return slices.DeleteFunc(slices.Clone(objects), func(o object) bool { ok, _ := right.Load(o.key); return ok == true }), err
+}
+
+func (e *establisher) follow(ctx context.Context, objects []object) error {
+	if err := e.confirm(ctx); err != nil {
+		return err
+	}
+	err := each(ctx, e.Establishers, objects, func(ctx context.Context, o object) error {
+		live, err := e.peek(ctx, o.key)
+		if err != nil || live == nil {
+			return err
+		}
+		return steady.Edit(ctx, e.Env, live, func(live client.Object) { live.SetOwnerReferences(own(live.GetOwnerReferences(), e.owners...)) })
+	})
+	if err != nil {
+		return err
+	}
+	return e.survey(ctx, e.references(objects))
+}
+
+// put writes one object, or only tries to, and reports whether it differed.
+func (e *establisher) put(ctx context.Context, o object, dry bool) (differs bool, err error) {
+	seen, err := e.peek(ctx, o.key)
+	if last := e.ledger.get(o.key); err != nil || seen != nil && last.intent != "" && last.intent == e.intent && last.outline == outline(seen) {
+		return false, err
+	}
+	// Its own controller, or the garbage collector, may be writing to it too.
+	for attempt := range 5 {
+		differs, err = e.attempt(ctx, o, seen != nil || attempt > 0, dry)
+		if !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) {
+			break
+		}
+	}
+	if err != nil {
+		return true, fmt.Errorf("%s: %w", o.key, err)
+	}
+	return differs, nil
+}
+
+func (e *establisher) attempt(ctx context.Context, o object, mayExist, dry bool) (bool, error) {
+	want, err := e.render(o)
+	if err != nil {
+		return true, err
+	}
+	var live *unstructured.Unstructured
+	if mayExist {
+		if live, err = e.Fetch(ctx, o.gvk, client.ObjectKey{Name: o.name}); err != nil {
+			return true, err
+		}
+	}
+	if live != nil {
+		if live.GetDeletionTimestamp() != nil {
+			return true, errors.New("it is being deleted")
+		}
+		if err := e.Claimable(ctx, live, slices.Concat(e.owners, e.incumbent)...); err != nil {
+			return true, err
+		}
+		inherit(want, live)
+	}
+	want.SetOwnerReferences(own(want.GetOwnerReferences(), e.owners...))
+	if live != nil && content(want) == content(live) {
+		e.ledger.note(o.key, live, e.intent)
+		return false, nil
+	}
+	if blocked, err := e.define(ctx, want, live, dry); err != nil || blocked {
+		return true, err
+	}
+
+	var options []string
+	if dry {
+		options = []string{metav1.DryRunAll}
+	}
+	if live == nil {
+		err = e.Live.Create(ctx, want, &client.CreateOptions{DryRun: options})
+	} else {
+		err = e.Live.Update(ctx, want, &client.UpdateOptions{DryRun: options})
+	}
+	switch {
+	case err != nil:
+		return true, err
+	case !dry:
+		e.ledger.note(o.key, want, e.intent)
+	case live != nil && content(want) == content(live):
+		// It differed only by defaults, or by the work of an admission webhook.
+		e.ledger.note(o.key, live, e.intent)
+		return false, nil
+	}
+	return true, nil
+}
+
+// define sees to the CRD behind an object that defines a kind. It reports
+// whether the API server would refuse a dry run for now.
+func (e *establisher) define(ctx context.Context, want, live *unstructured.Unstructured, dry bool) (blocked bool, err error) {
+	crd, name := live, client.ObjectKey{Name: want.GetName()}
+	switch want.GroupVersionKind().GroupKind() {
+	case crdKind.GroupKind():
+		if !dry && len(crdupgrade.Dropped(crd, want)) > 0 {
+			// That changes the CRD, so this attempt is out of date.
+			return true, cmp.Or(e.migrator.MakeRoom(ctx, crd, want), steady.Overtaken(crd))
+		}
+		return len(crdupgrade.Dropped(crd, want)) > 0, e.migrator.Prepare(ctx, crd, want)
+	case mrdKind.GroupKind(), xrdKind.GroupKind():
+	default:
+		return false, nil
+	}
+
+	seen, err := e.peek(ctx, key{crdKind, name.Name})
+	if err == nil && want.GetKind() == mrdKind.Kind {
+		err = e.activate(ctx, want, seen)
+	}
+	if err != nil || seen == nil || !dry {
+		return false, err
+	}
+	if crd, err = e.Fetch(ctx, crdKind, name); err != nil {
+		return false, err
+	}
+	return false, e.migrator.Prepare(ctx, crd, want)
+}
+
+// activate makes an MRD active if its CRD, which may be nil, exists, since objects
+// of the kind may too. Doing what a policy would do next saves a write.
+func (e *establisher) activate(ctx context.Context, mrd *unstructured.Unstructured, crd client.Object) error {
+	policies := &xpv1alpha1.ManagedResourceActivationPolicyList{}
+	if err := e.Client.List(ctx, policies, client.UnsafeDisableDeepCopy); err != nil {
+		return fmt.Errorf("cannot list activation policies: %w", err)
+	}
+	if crd != nil {
+		if err := e.Claimable(ctx, crd, slices.Concat(e.owners, e.incumbent)...); err != nil {
+			return fmt.Errorf("its CRD exists, and %w", err)
+		}
+	}
+	if crd != nil && crd.GetDeletionTimestamp() == nil || slices.ContainsFunc(policies.Items, func(p xpv1alpha1.ManagedResourceActivationPolicy) bool {
+		return p.DeletionTimestamp == nil && !meta.IsPaused(&p) && p.Activates(mrd.GetName())
+	}) {
+		child(mrd.Object, "spec")["state"] = string(xpv1alpha1.ManagedResourceDefinitionActive)
+	}
+	return nil
+}

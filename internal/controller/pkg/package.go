@@ -1,0 +1,351 @@
+package pkg
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xpkg"
+	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/tools/record"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/steady"
+	"github.com/stillplane/stillplane/internal/pkgstore"
+)
+
+// Event reasons.
+const (
+	reasonUnpack       = "UnpackPackage"
+	reasonInstall      = "InstallPackageRevision"
+	reasonParse        = "ParsePackage"
+	reasonLint         = "LintPackage"
+	reasonDependencies = "ResolveDependencies"
+	reasonSync         = "SyncPackage"
+)
+
+// packages reconciles one kind of package.
+type packages struct {
+	*manager
+	*kind
+	events record.EventRecorder
+}
+
+// A choice is the revision that a package should have.
+type choice struct {
+	// revision is nil if one has to be made.
+	revision pkgv1.PackageRevision
+	// digest is empty if the registry was not asked.
+	digest string
+}
+
+func pollInterval(p pkgv1.Package) time.Duration {
+	if ptr.Deref(p.GetPackagePullPolicy(), "") == corev1.PullAlways {
+		return time.Minute
+	}
+	return 0
+}
+
+func (r *packages) pass(ctx context.Context, p pkgv1.Package) error {
+	if p.GetDeletionTimestamp() != nil {
+		return nil
+	}
+	revs, err := r.history(ctx, p)
+	if err != nil {
+		return err
+	}
+	if p.GetSource() == "" {
+		reportExternal(p, revs)
+		return nil
+	}
+	src, err := r.Store.Locate(ctx, p.GetSource(), p.GetPackagePullSecrets(), p.GetPackagePullPolicy())
+	var c choice
+	if err == nil {
+		c, err = r.choose(ctx, p, src, revs)
+	}
+	if err != nil {
+		return r.stay(ctx, p, revs, steady.Because(reasonUnpack, fmt.Errorf("cannot unpack package: %w", err)))
+	}
+	rev, err := r.install(ctx, p, c, revs)
+	if err != nil {
+		if !steady.IsOvertaken(err) {
+			steady.Set(p, xpv2.ReconcileError(errors.New(steady.Brief(err))))
+		}
+		return err
+	}
+	report(p, rev)
+	p.SetCurrentRevision(rev.GetName())
+	p.SetCurrentIdentifier(p.GetSource())
+	p.SetResolvedSource(src.Resolved)
+	setApplied(p, src.Applied)
+	return r.prune(ctx, p, rev, revs)
+}
+
+// history lists a package's revisions, oldest first.
+func (r *packages) history(ctx context.Context, p pkgv1.Package) ([]pkgv1.PackageRevision, error) {
+	revs, err := r.revisionsOf(ctx, r.Client, p.GetName())
+	if err == nil && (installed(p, revs) == nil || pollInterval(p) > 0) {
+		// A revision may be about to be made, and the cache may lack the last.
+		revs, err = r.revisionsOf(ctx, r.Live, p.GetName())
+	}
+	revs = slices.DeleteFunc(revs, func(rev pkgv1.PackageRevision) bool {
+		// It belongs to an earlier package of this name, and will be collected.
+		return metav1.GetControllerOf(rev) != nil && !metav1.IsControlledBy(rev, p)
+	})
+	slices.SortFunc(revs, func(a, b pkgv1.PackageRevision) int {
+		return cmp.Or(cmp.Compare(a.GetRevision(), b.GetRevision()), cmp.Compare(a.GetName(), b.GetName()))
+	})
+	return revs, err
+}
+
+// installed returns the revision that spec.package was last resolved to, if any.
+func installed(p pkgv1.Package, revs []pkgv1.PackageRevision) pkgv1.PackageRevision {
+	return find(revs, func(rev pkgv1.PackageRevision) bool {
+		return rev.GetName() == p.GetCurrentRevision() && rev.GetSource() == p.GetSource()
+	})
+}
+
+func (r *packages) choose(ctx context.Context, p pkgv1.Package, src pkgstore.Source, revs []pkgv1.PackageRevision) (c choice, err error) {
+	current := installed(p, revs)
+	if current != nil && src.Policy != corev1.PullAlways && p.GetCurrentIdentifier() == p.GetSource() && cmp.Or(p.GetResolvedSource(), src.Written) == src.Resolved {
+		return choice{revision: current}, nil
+	}
+	if c.digest, err = r.Store.Resolve(ctx, src); err != nil {
+		return c, err
+	}
+	if current != nil && holds(p, current, c.digest) {
+		c.revision = current
+		return c, nil
+	}
+	c.revision = find(revs, func(rev pkgv1.PackageRevision) bool { return holds(p, rev, c.digest) })
+	running := find(revs, isActive)
+	if running != nil && running == c.revision {
+		return c, nil
+	}
+	content, err := r.Store.Load(ctx, src, c.digest)
+	if err == nil && running != nil {
+		err = r.rehearse(ctx, p, content, running)
+	}
+	return c, err
+}
+
+// revisionName is the name that Crossplane's main branch gives a revision.
+func revisionName(pkg, digest string, generation int64) string {
+	return xpkg.FriendlyID(pkg, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s|%d", hexOf(digest), generation))))
+}
+
+func hexOf(digest string) string { return digest[strings.Index(digest, ":")+1:] }
+
+// holds reports whether a revision is of the image with a digest. One that
+// Crossplane made shows that only by its name, in one of two ways.
+func holds(p pkgv1.Package, rev pkgv1.PackageRevision, digest string) bool {
+	if pinned := rev.GetAnnotations()[pkgstore.AnnotationDigest]; pinned != "" {
+		return pinned == digest
+	}
+	for generation := p.GetGeneration(); generation > 0; generation-- {
+		if rev.GetName() == revisionName(p.GetName(), digest, generation) {
+			return true
+		}
+	}
+	return rev.GetName() == xpkg.FriendlyID(p.GetName(), hexOf(digest))
+}
+
+// stay reports that no revision could be chosen, and leaves all as they are.
+func (r *packages) stay(ctx context.Context, p pkgv1.Package, revs []pkgv1.PackageRevision, cause error) error {
+	message := steady.Brief(cause)
+	if current := installed(p, revs); current != nil {
+		// What was asked for is installed. We only failed to look for newer.
+		_, err := r.install(ctx, p, choice{revision: current}, revs)
+		report(p, current)
+		steady.Set(p, xpv2.ReconcileError(errors.New(message)))
+		return errors.Join(cause, err)
+	}
+	if running := find(revs, isActive); running != nil {
+		message += fmt.Sprintf("; revision %s stays active", running.GetName())
+	}
+	steady.Set(p, pkgv1.Unpacking().WithMessage(message), pkgv1.Unhealthy().WithMessage(message))
+	return cause
+}
+
+// install makes the chosen revision the newest, and the only active one.
+func (r *packages) install(ctx context.Context, p pkgv1.Package, c choice, revs []pkgv1.PackageRevision) (pkgv1.PackageRevision, error) {
+	if c.revision != nil && c.revision.GetDeletionTimestamp() != nil {
+		return nil, steady.Await(fmt.Errorf("revision %s is being deleted", c.revision.GetName()))
+	}
+	var highest int64
+	for _, rev := range revs {
+		if rev == c.revision {
+			continue
+		}
+		highest = max(highest, rev.GetRevision())
+		// One that waits for manual activation would hold its place in the Lock.
+		err := steady.Edit(ctx, r.Env, rev, func(rev pkgv1.PackageRevision) { rev.SetDesiredState(pkgv1.PackageRevisionInactive) })
+		if client.IgnoreNotFound(err) != nil {
+			return nil, fmt.Errorf("cannot deactivate a revision: %w", err)
+		}
+	}
+	specify := func(rev pkgv1.PackageRevision) {
+		rev.SetRevision(max(rev.GetRevision(), highest+1))
+		r.specify(p, rev, c.digest)
+	}
+	if c.revision != nil {
+		return c.revision, steady.Edit(ctx, r.Env, c.revision, specify)
+	}
+
+	// A package deleted with its revisions orphaned must not get a new one.
+	now := r.pkg()
+	if err := r.Live.Get(ctx, client.ObjectKeyFromObject(p), now); err != nil || now.GetDeletionTimestamp() != nil {
+		return nil, errors.Join(errors.New("the package may be gone"), err)
+	}
+	rev := r.revision()
+	rev.SetName(revisionName(p.GetName(), c.digest, p.GetGeneration()))
+	rev.SetLabels(map[string]string{pkgv1.LabelParentPackage: p.GetName()})
+	rev.SetFinalizers([]string{revisionFinalizer})
+	specify(rev)
+	if err := r.Live.Create(ctx, rev); err != nil {
+		return nil, fmt.Errorf("cannot create revision %s: %w", rev.GetName(), err)
+	}
+	r.events.Eventf(p, corev1.EventTypeNormal, reasonInstall, "Created revision %s for %s", rev.GetName(), p.GetSource())
+	return rev, nil
+}
+
+// specify copies what a package asks for onto its current revision.
+func (r *packages) specify(p pkgv1.Package, rev pkgv1.PackageRevision, digest string) {
+	if metav1.GetControllerOf(rev) == nil {
+		rev.SetOwnerReferences(own(rev.GetOwnerReferences(), controllerRef(p, r.name)))
+	}
+	if digest != "" {
+		annotate(rev, pkgstore.AnnotationDigest, digest)
+	}
+	rev.SetSource(p.GetSource())
+	rev.SetPackagePullPolicy(p.GetPackagePullPolicy())
+	rev.SetPackagePullSecrets(p.GetPackagePullSecrets())
+	rev.SetIgnoreCrossplaneConstraints(p.GetIgnoreCrossplaneConstraints())
+	rev.SetSkipDependencyResolution(p.GetSkipDependencyResolution())
+	rev.SetCommonLabels(p.GetCommonLabels())
+	rev.SetCommonAnnotations(p.GetCommonAnnotations())
+	if ptr.Deref(p.GetActivationPolicy(), pkgv1.AutomaticActivation) != pkgv1.ManualActivation {
+		rev.SetDesiredState(pkgv1.PackageRevisionActive)
+	}
+	if !r.deploys(r.kind) {
+		return
+	}
+	runnable := rev.(pkgv1.PackageRevisionWithRuntime)
+	runnable.SetRuntimeConfigRef(p.(pkgv1.PackageWithRuntime).GetRuntimeConfigRef())
+	runnable.SetTLSServerSecretName(pkgv1.GetSecretNameWithSuffix(p.GetName(), pkgv1.TLSServerSecretNameSuffix))
+	if r.name == pkgv1.ProviderKind {
+		runnable.SetTLSClientSecretName(pkgv1.GetSecretNameWithSuffix(p.GetName(), pkgv1.TLSClientSecretNameSuffix))
+	}
+}
+
+// prune deletes the revisions past the history limit. It waits for the current
+// one to be healthy, since until then it may not own what they pass on.
+func (r *packages) prune(ctx context.Context, p pkgv1.Package, current pkgv1.PackageRevision, revs []pkgv1.PackageRevision) error {
+	limit := int(ptr.Deref(p.GetRevisionHistoryLimit(), 1))
+	if limit <= 0 || !isActive(current) || !settled(current) {
+		return nil
+	}
+	old := slices.DeleteFunc(revs, func(rev pkgv1.PackageRevision) bool { return rev == current || rev.GetDeletionTimestamp() != nil })
+	for _, rev := range old[:max(0, len(old)-limit)] {
+		if err := r.remove(ctx, rev); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// report sets a package's conditions from its revision's.
+func report(p pkgv1.Package, rev pkgv1.PackageRevision) {
+	if isActive(rev) {
+		steady.Set(p, pkgv1.Active())
+	} else {
+		steady.Set(p, pkgv1.Inactive().WithMessage("Revision "+rev.GetName()+" waits to be activated"))
+	}
+
+	judged := rev.GetCondition(pkgv1.TypeRevisionHealthy)
+	switch {
+	case judged.Reason != "" && (judged.ObservedGeneration == 0 || judged.ObservedGeneration == rev.GetGeneration()):
+		steady.Set(p, pkgv1.PackageHealth(rev))
+	case p.GetCurrentRevision() != rev.GetName():
+		steady.Set(p, pkgv1.UnknownHealth())
+	default:
+		// The last verdict stands until the revision has seen its new spec.
+	}
+
+	for _, t := range []xpv2.ConditionType{xpv2.TypeSynced, typeCached} {
+		if c := rev.GetCondition(t); c.Status == corev1.ConditionFalse && c.Reason != xpv2.ReasonReconcilePaused {
+			steady.Set(p, c)
+		} else {
+			steady.Unset(p, t)
+		}
+	}
+}
+
+// reportExternal is the pass over a package whose revisions someone else makes.
+func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
+	if external, ok := p.(pkgv1.PackageWithExternalRevisions); ok {
+		var refs []corev1.LocalObjectReference
+		for _, rev := range revs {
+			refs = append(refs, corev1.LocalObjectReference{Name: rev.GetName()})
+		}
+		external.SetExternalRevisionRefs(refs)
+	}
+	ailing := find(revs, func(rev pkgv1.PackageRevision) bool {
+		return isActive(rev) && pkgv1.PackageHealth(rev).Status != corev1.ConditionTrue
+	})
+	if rev := cmp.Or(ailing, find(revs, isActive)); rev != nil {
+		steady.Set(p, pkgv1.Active(), pkgv1.PackageHealth(rev))
+		return
+	}
+	const message = "spec.package is empty, and no revision is active"
+	steady.Set(p, pkgv1.Inactive().WithMessage(message), pkgv1.Unhealthy().WithMessage(message))
+}
+
+func isActive(rev pkgv1.PackageRevision) bool {
+	return rev.GetDesiredState() == pkgv1.PackageRevisionActive
+}
+
+// settled reports whether a revision has established what its spec now says.
+func settled(rev pkgv1.PackageRevision) bool {
+	c := rev.GetCondition(pkgv1.TypeRevisionHealthy)
+	return c.Status == corev1.ConditionTrue && c.ObservedGeneration == rev.GetGeneration()
+}
+
+// find returns the last revision that matches, or nil.
+func find(revs []pkgv1.PackageRevision, match func(pkgv1.PackageRevision) bool) pkgv1.PackageRevision {
+	for _, rev := range slices.Backward(revs) {
+		if match(rev) {
+			return rev
+		}
+	}
+	return nil
+}
+
+func annotate(o metav1.Object, key, value string) {
+	o.SetAnnotations(overlay(o.GetAnnotations(), map[string]string{key: value}))
+}
+
+// configured is a package or a revision.
+type configured interface {
+	GetAppliedImageConfigRefs() []pkgv1.ImageConfigRef
+	SetAppliedImageConfigRefs(...pkgv1.ImageConfigRef)
+	ClearAppliedImageConfigRef(pkgv1.ImageConfigRefReason)
+}
+
+func setApplied(o configured, refs []pkgv1.ImageConfigRef) {
+	for _, old := range slices.Clone(o.GetAppliedImageConfigRefs()) {
+		if !slices.ContainsFunc(refs, func(r pkgv1.ImageConfigRef) bool { return r.Reason == old.Reason }) {
+			o.ClearAppliedImageConfigRef(old.Reason)
+		}
+	}
+	o.SetAppliedImageConfigRefs(refs...)
+}

@@ -1,0 +1,65 @@
+package pkg
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/Masterminds/semver/v3"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/stillplane/stillplane/internal/controller/pkg/depend"
+	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
+	"github.com/stillplane/stillplane/internal/pkgstore"
+	"github.com/stillplane/stillplane/internal/version"
+)
+
+// rehearse finds what would keep new content from being established, while the
+// running revision can still be left alone. It also migrates stored objects,
+// for which that revision's conversion webhook has to be up.
+func (r *packages) rehearse(ctx context.Context, p pkgv1.Package, content *pkgstore.Package, running pkgv1.PackageRevision) error {
+	if err := r.admit(content, p.GetIgnoreCrossplaneConstraints()); err != nil {
+		return err
+	}
+	if !ptr.Deref(p.GetSkipDependencyResolution(), false) {
+		if err := r.rehearseDependencies(ctx, p, content); err != nil {
+			return fmt.Errorf("cannot resolve package dependencies: %w", err)
+		}
+	}
+	e := &establisher{
+		manager: r.manager, kind: r.kind, pkg: p.GetName(), ledger: newLedger(),
+		labels: p.GetCommonLabels(), annotations: p.GetCommonAnnotations(),
+		webhooks:  webhookTarget{Service: p.GetName(), Port: workload.Port},
+		incumbent: []metav1.OwnerReference{controllerRef(running, r.revisionKind())},
+	}
+	_, err := e.rehearse(ctx, e.objects(content))
+	return err
+}
+
+func (r *packages) rehearseDependencies(ctx context.Context, p pkgv1.Package, content *pkgstore.Package) error {
+	entry, err := depend.NewEntry("", r.name, p.GetSource(), content.Meta.GetDependencies())
+	if err != nil {
+		return err
+	}
+	lock, err := readLock(ctx, r.Client)
+	if err != nil {
+		return err
+	}
+	return depend.Graph(lock.Packages).Cycle(entry)
+}
+
+// admit checks that content is of the right kind, and for this Crossplane.
+func (k *kind) admit(content *pkgstore.Package, ignoreConstraints *bool) error {
+	if content.Kind != k.name {
+		return fmt.Errorf("the package is a %s, not a %s", content.Kind, k.name)
+	}
+	wanted := content.Meta.GetCrossplaneConstraints()
+	if wanted == nil || ptr.Deref(ignoreConstraints, false) {
+		return nil
+	}
+	if c, err := semver.NewConstraint(wanted.Version); err != nil || !c.Check(semver.MustParse(version.Compatible)) {
+		return fmt.Errorf("incompatible Crossplane version: the package needs %q, and this is %s", wanted.Version, version.String())
+	}
+	return nil
+}

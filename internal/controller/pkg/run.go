@@ -1,0 +1,268 @@
+package pkg
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/json"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
+	"github.com/stillplane/stillplane/internal/controller/steady"
+)
+
+const (
+	managerRuntime = "pkg.crossplane.io/runtime"
+	// managerRestart differs from it, or the next apply would restart pods again.
+	managerRestart = "pkg.crossplane.io/restart"
+
+	// annotationRuntime holds a runtimeRecord.
+	annotationRuntime = "crossplane.io/stillplane-runtime"
+	// annotationCertificates is on the pods of a Deployment whose certificates changed.
+	annotationCertificates = "crossplane.io/stillplane-certificates"
+)
+
+// A runtimeRecord holds hashes of what a revision's runtime was last made from.
+// Comparing with the live objects alone could not show what a user has removed.
+type runtimeRecord struct {
+	template, config, certificates string
+	// kept is of the live pod template, if Crossplane wrote that and we left it.
+	kept string
+}
+
+func (p *pass) recorded() (r runtimeRecord) {
+	if parts := strings.Split(p.rev.GetAnnotations()[annotationRuntime], "/"); len(parts) == 4 {
+		r = runtimeRecord{parts[0], parts[1], parts[2], parts[3]}
+	}
+	return r
+}
+
+func (r runtimeRecord) String() string {
+	return strings.Join([]string{r.template, r.config, r.certificates, r.kept}, "/")
+}
+
+// run keeps the revision's Deployment, and reports on it. unserved is serve's
+// error. Unless the revision is installed, a Deployment is only looked at.
+func (p *pass) run(ctx context.Context, unserved error, installed bool) error {
+	if !p.deploys(p.kind) {
+		return unserved
+	}
+	if !isActive(p.rev) {
+		steady.Set(p.rev, pkgv1.RuntimeHealthy())
+		return p.stop(ctx, p.rev)
+	}
+	var live *appsv1.Deployment
+	err := unserved
+	if err == nil {
+		live, err = p.deployment(ctx)
+	}
+	// With the registry down, only what ran before may be started again.
+	vouched := wasHealthy(p.rev) && live == nil && p.rev.GetResolvedSource() == p.src.Resolved && p.src.Verification == nil
+	if err == nil && (installed || vouched) {
+		live, err = p.deploy(ctx, live)
+	}
+	switch {
+	case steady.IsOvertaken(err):
+	case err != nil:
+		steady.Set(p.rev, pkgv1.RuntimeUnhealthy().WithMessage(steady.Brief(err)))
+	default:
+		steady.Set(p.rev, p.availability(live))
+	}
+	if unserved != nil && !wasHealthy(p.rev) {
+		return nil // install has reported it.
+	}
+	return err
+}
+
+// deployment returns the Deployment with the revision's name for it, or nil.
+func (p *pass) deployment(ctx context.Context) (*appsv1.Deployment, error) {
+	live := &appsv1.Deployment{}
+	if found, err := p.find(ctx, p.workload.Deployment(), live); err != nil || !found {
+		return nil, err
+	}
+	return live, nil
+}
+
+// find reads the live counterpart of want. Absence is confirmed.
+func (p *pass) find(ctx context.Context, want, live client.Object) (bool, error) {
+	err := p.Client.Get(ctx, client.ObjectKeyFromObject(want), live)
+	if apierrors.IsNotFound(err) {
+		err = p.Live.Get(ctx, client.ObjectKeyFromObject(want), live)
+	}
+	return err == nil, client.IgnoreNotFound(err)
+}
+
+func (p *pass) deploy(ctx context.Context, live *appsv1.Deployment) (*appsv1.Deployment, error) {
+	want := p.workload.Deployment()
+	last := p.recorded()
+	next := runtimeRecord{template: steady.Digest(want.Spec.Template), config: steady.Digest(p.workload.Config), certificates: p.certificates}
+	if err := p.account(ctx, want.Spec.Template.Spec.ServiceAccountName); err != nil {
+		return nil, err
+	}
+	mine := live != nil && metav1.IsControlledBy(live, p.rev)
+	if p.awaitsActivation(mine && ptr.Deref(live.Spec.Replicas, 1) > 0) {
+		want.Spec.Replicas = new(int32(0))
+	}
+	// A pod template that Crossplane wrote stays until what feeds it changes, or
+	// someone edits it. Releases differ in it, and any change restarts the pods.
+	if mine && last.template == "" && !covers(live.Spec.Template, want.Spec.Template) || mine && last.template == next.template && last.kept == steady.Digest(live.Spec.Template) {
+		want.Spec.Template, want.Spec.Selector, next.kept = live.Spec.Template, live.Spec.Selector, steady.Digest(live.Spec.Template)
+	}
+
+	if live != nil && !equality.Semantic.DeepEqual(live.Spec.Selector, want.Spec.Selector) {
+		if err := p.Claimable(ctx, live, p.self); err != nil || metav1.GetControllerOf(live) == nil {
+			return nil, errors.Join(fmt.Errorf("cannot replace Deployment %q, which has another selector", live.Name), err)
+		}
+		if err := p.remove(ctx, live); err != nil { // A selector cannot be changed.
+			return nil, err
+		}
+		live = nil
+	}
+	stale := last.template != "" && (last.template != next.template || last.config != next.config || last.kept != next.kept)
+	live, err := p.putDeployment(ctx, want, live, stale)
+	if err == nil && mine && last.certificates != "" && last.certificates != next.certificates {
+		err = p.restart(ctx, live)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := p.removeDeployments(ctx, p.rev, want.Name); err != nil {
+		return nil, err
+	}
+	return live, steady.Edit(ctx, p.Env, p.rev, func(rev pkgv1.PackageRevision) { annotate(rev, annotationRuntime, next.String()) })
+}
+
+func (p *pass) putDeployment(ctx context.Context, want, live *appsv1.Deployment, stale bool) (*appsv1.Deployment, error) {
+	if live != nil {
+		if !stale && covers(live, want) {
+			return live, nil
+		}
+		if err := p.Claimable(ctx, live, p.self); err != nil {
+			return nil, fmt.Errorf("cannot write Deployment %q: %w", live.Name, err)
+		}
+	}
+	return want, p.apply(ctx, deploymentKind, want)
+}
+
+// restart replaces a Deployment's pods, which read their certificates only once.
+func (p *pass) restart(ctx context.Context, d *appsv1.Deployment) error {
+	patch := fmt.Appendf(nil, `{"spec":{"template":{"metadata":{"annotations":{%q:%q}}}}}`, annotationCertificates, p.certificates)
+	if err := p.Live.Patch(ctx, d, client.RawPatch(types.MergePatchType, patch), client.FieldOwner(managerRestart)); err != nil {
+		return fmt.Errorf("cannot restart Deployment %q for its new certificates: %w", d.Name, err)
+	}
+	return nil
+}
+
+// awaitsActivation decides whether a safe-start provider has nothing to do yet.
+// One that has ever run is never scaled down.
+func (p *pass) awaitsActivation(running bool) bool {
+	if p.name != pkgv1.ProviderKind {
+		return false
+	}
+	mrds := slices.DeleteFunc(slices.Clone(p.rev.GetObjects()), func(ref xpv2.TypedReference) bool { return ref.Kind != mrdKind.Kind })
+	waits := safeStart(p.rev) && !running && len(mrds) > 0 &&
+		p.rev.GetCondition(pkgv1.TypeRuntimeActive).Status != corev1.ConditionTrue &&
+		!slices.ContainsFunc(mrds, func(ref xpv2.TypedReference) bool { return p.ledger.get(keyOf(ref)).active })
+	if waits {
+		steady.Set(p.rev, pkgv1.RuntimeAwaitingActivation().WithMessage("Scaled to zero until one of its ManagedResourceDefinitions is activated"))
+	} else {
+		steady.Set(p.rev, pkgv1.RuntimeActive())
+	}
+	return waits
+}
+
+func (p *pass) availability(d *appsv1.Deployment) xpv2.Condition {
+	if d == nil || !metav1.IsControlledBy(d, p.rev) {
+		return pkgv1.RuntimeUnhealthy().WithMessage("Waiting for the revision to be healthy")
+	}
+	if p.rev.GetCondition(pkgv1.TypeRuntimeActive).Reason == pkgv1.ReasonAwaitingActivation {
+		return pkgv1.RuntimeHealthy()
+	}
+	message := fmt.Sprintf("Deployment %q is not available", d.Name)
+	for _, c := range d.Status.Conditions {
+		switch {
+		case c.Type != appsv1.DeploymentAvailable:
+		case c.Status != corev1.ConditionTrue:
+			message += ": " + c.Message
+		case d.Status.Replicas > 0 || d.Status.ObservedGeneration == d.Generation:
+			// Otherwise it was available with no replicas, and has been scaled up since.
+			return pkgv1.RuntimeHealthy()
+		}
+	}
+	return pkgv1.RuntimeUnhealthy().WithMessage(message)
+}
+
+// account keeps the ServiceAccount, if it is the one that the pods use.
+func (p *pass) account(ctx context.Context, used string) error {
+	want, live, core := p.workload.ServiceAccount(), &corev1.ServiceAccount{}, &corev1.ServiceAccount{}
+	if want.Name != used {
+		return nil
+	}
+	if _, err := p.find(ctx, want, live); err != nil {
+		return fmt.Errorf("cannot get ServiceAccount %q: %w", want.Name, err)
+	}
+	if p.Claimable(ctx, live, p.self) != nil {
+		return nil // Providers share one by naming it in a DeploymentRuntimeConfig.
+	}
+	if err := p.Client.Get(ctx, client.ObjectKey{Namespace: want.Namespace, Name: p.Store.ServiceAccount}, core); client.IgnoreNotFound(err) != nil {
+		return fmt.Errorf("cannot get core's ServiceAccount: %w", err)
+	}
+	have := pkgv1.RefNames(live.ImagePullSecrets)
+	names := slices.Concat(pkgv1.RefNames(p.rev.GetPackagePullSecrets()), pkgv1.RefNames(core.ImagePullSecrets), have)
+	if want.ImagePullSecrets = workload.References(names); len(want.ImagePullSecrets) == len(have) {
+		want.ImagePullSecrets = live.ImagePullSecrets // Their order is not worth a write.
+	}
+	return p.ensure(ctx, accountKind, want, live)
+}
+
+// ensure applies a Service or a ServiceAccount, unless it is right already.
+func (p *pass) ensure(ctx context.Context, gvk schema.GroupVersionKind, want, live client.Object) error {
+	found, err := p.find(ctx, want, live)
+	last := p.recorded().config
+	if err == nil && found && covers(live, want) && (last == "" || last == steady.Digest(p.workload.Config)) {
+		return nil
+	}
+	if err == nil {
+		err = p.Claimable(ctx, live, p.self)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot write %s %q: %w", gvk.Kind, want.GetName(), err)
+	}
+	return p.apply(ctx, gvk, want)
+}
+
+// apply leaves the result in o.
+func (p *pass) apply(ctx context.Context, gvk schema.GroupVersionKind, o client.Object) error {
+	u := &unstructured.Unstructured{Object: intent(o)}
+	u.SetGroupVersionKind(gvk)
+	if err := p.Apply(ctx, u, managerRuntime); err != nil {
+		return err
+	}
+	return runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, o)
+}
+
+func covers[T any](live, want T) bool { return workload.Covers(intent(live), intent(want)) }
+
+// intent returns a Kubernetes value as JSON, less any status.
+func intent(v any) map[string]any {
+	var fields map[string]any
+	data, _ := json.Marshal(v) // Neither step can fail for Kubernetes' types.
+	_ = json.Unmarshal(data, &fields)
+	delete(fields, "status")
+	return fields
+}

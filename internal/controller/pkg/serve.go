@@ -1,0 +1,181 @@
+package pkg
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	pkgv1beta1 "github.com/crossplane/crossplane/apis/v2/pkg/v1beta1"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
+	"github.com/stillplane/stillplane/internal/controller/steady"
+	"github.com/stillplane/stillplane/internal/initializer"
+)
+
+// caSecret is the one that Crossplane signs packages' certificates with,
+// whatever init was told.
+const caSecret = "crossplane-root-ca"
+
+// serve gives an active revision the address and certificates that its
+// webhooks, or a function's callers, will use.
+func (p *pass) serve(ctx context.Context) error {
+	if !p.runs() || !isActive(p.rev) {
+		return nil
+	}
+	if !p.deploys(p.kind) {
+		return p.awaitExternal(ctx)
+	}
+	rev := p.rev.(pkgv1.PackageRevisionWithRuntime)
+	w := &workload.Workload{
+		Function: p.name == pkgv1.FunctionKind, Package: p.parent, Namespace: p.Store.Namespace, Revision: p.self,
+		Image: p.src.Reference.Name(), PullPolicy: p.src.Policy, PullSecrets: p.src.PullSecrets,
+		ServerSecret: *cmp.Or(rev.GetTLSServerSecretName(), pkgv1.GetSecretNameWithSuffix(p.parent, pkgv1.TLSServerSecretNameSuffix)),
+		ClientSecret: *cmp.Or(rev.GetTLSClientSecretName(), pkgv1.GetSecretNameWithSuffix(p.parent, pkgv1.TLSClientSecretNameSuffix)),
+	}
+	if name := cmp.Or(p.src.RuntimeConfig, ptr.Deref(rev.GetRuntimeConfigRef(), pkgv1.RuntimeConfigReference{}).Name); name != "" && p.RuntimeConfigs {
+		config := &pkgv1beta1.DeploymentRuntimeConfig{}
+		if err := p.Client.Get(ctx, client.ObjectKey{Name: name}, config); err != nil {
+			return fmt.Errorf("cannot get DeploymentRuntimeConfig %q: %w", name, err)
+		}
+		w.Config = config.Spec
+	}
+	p.workload = w
+
+	service, running := w.Service(), &appsv1.Deployment{}
+	if p.Client.Get(ctx, client.ObjectKeyFromObject(w.Deployment()), running) == nil && metav1.IsControlledBy(running, p.rev) && len(running.Spec.Selector.MatchLabels) > 0 {
+		// Crossplane v1.20 labelled its pods in another way, and they may be kept.
+		service.Spec.Selector = running.Spec.Selector.MatchLabels
+	}
+	if err := p.ensure(ctx, serviceKind, service, &corev1.Service{}); err != nil {
+		return err
+	}
+	if err := p.certify(ctx, service.Name); err != nil {
+		return err
+	}
+	rev.SetObservedTLSServerSecretName(&w.ServerSecret)
+	if fn, ok := rev.(*pkgv1.FunctionRevision); ok {
+		fn.Status.Endpoint = fmt.Sprintf("dns:///%s.%s:%d", service.Name, w.Namespace, workload.Port)
+	} else {
+		rev.SetObservedTLSClientSecretName(&w.ClientSecret)
+	}
+	return nil
+}
+
+func (p *pass) certify(ctx context.Context, service string) error {
+	w := p.workload
+	ca, err := p.secret(ctx, caSecret)
+	if err != nil {
+		return err
+	}
+	server, err := p.certificate(ctx, ca, w.ServerSecret, workload.Hosts(service, w.Namespace), x509.ExtKeyUsageServerAuth)
+	if err != nil {
+		return err
+	}
+	var clientCert []byte
+	if !w.Function {
+		if clientCert, err = p.certificate(ctx, ca, w.ClientSecret, []string{p.rev.GetName()}, x509.ExtKeyUsageClientAuth); err != nil {
+			return err
+		}
+		p.webhooks = webhookTarget{Service: service, Port: workload.Port, CABundle: server}
+	}
+	p.certificates = steady.Digest(server, clientCert)
+	return nil
+}
+
+// certificate makes sure of a TLS Secret, and returns its tls.crt.
+func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, hosts []string, usage x509.ExtKeyUsage) ([]byte, error) {
+	secret, err := p.secret(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	data, err := initializer.PackageCertificate(ca.Data, secret.Data, hosts, usage)
+	if err != nil {
+		return nil, fmt.Errorf("cannot issue the certificate in Secret %q: %w", name, err)
+	}
+	// One that cert-manager, say, controls is used as it is.
+	ours := p.Claimable(ctx, secret, p.self) == nil
+	change := func(s *corev1.Secret) {
+		if data != nil {
+			s.Data = data
+		}
+		if ours && !metav1.IsControlledBy(s, p.rev) {
+			s.OwnerReferences = own(slices.DeleteFunc(s.OwnerReferences, isController), p.self)
+		}
+	}
+	if secret.ResourceVersion == "" {
+		change(secret)
+		err = p.Live.Create(ctx, secret)
+	} else {
+		err = steady.Edit(ctx, p.Env, secret, change)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot write Secret %q: %w", name, err)
+	}
+	if len(secret.Data[corev1.TLSCertKey]) == 0 {
+		return nil, steady.Await(fmt.Errorf("there is no tls.crt in Secret %q", name))
+	}
+	return secret.Data[corev1.TLSCertKey], nil
+}
+
+// secret returns a Secret in core's namespace, or an empty one. Only their
+// metadata is watched, so the ledger keeps those that the revision uses.
+func (p *pass) secret(ctx context.Context, name string) (*corev1.Secret, error) {
+	s, seen := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: p.Store.Namespace, Name: name}}, steady.Metadata(secretKind)
+	if kept := p.ledger.secrets[name]; kept != nil && p.Client.Get(ctx, client.ObjectKeyFromObject(s), seen) == nil && seen.ResourceVersion == kept.ResourceVersion {
+		return kept.DeepCopy(), nil
+	}
+	if err := p.Live.Get(ctx, client.ObjectKeyFromObject(s), s); client.IgnoreNotFound(err) != nil {
+		return nil, fmt.Errorf("cannot get Secret %q: %w", name, err)
+	}
+	p.ledger.secrets[name] = s.DeepCopy()
+	return s, nil
+}
+
+// awaitExternal reads what an external runtime supplies. It can move the
+// webhooks to another port by giving the package's Service one named "webhook".
+func (p *pass) awaitExternal(ctx context.Context) error {
+	name := observedSecret(p.rev)
+	if name == "" {
+		return steady.Await(errors.New("waiting for the external runtime to set status.tlsServerSecretName"))
+	}
+	secret, err := p.secret(ctx, name)
+	if err != nil {
+		return err
+	}
+	if len(secret.Data[corev1.TLSCertKey]) == 0 {
+		return steady.Await(fmt.Errorf("waiting for the external runtime to put a tls.crt in Secret %q", name))
+	}
+	p.webhooks = webhookTarget{Service: p.parent, Port: workload.Port, CABundle: secret.Data[corev1.TLSCertKey]}
+	service := &corev1.Service{}
+	if err := p.Live.Get(ctx, client.ObjectKey{Namespace: p.Store.Namespace, Name: p.parent}, service); client.IgnoreNotFound(err) != nil {
+		return fmt.Errorf("cannot get Service %q: %w", p.parent, err)
+	}
+	if i := slices.IndexFunc(service.Spec.Ports, func(port corev1.ServicePort) bool { return port.Name == "webhook" }); i >= 0 {
+		p.webhooks.Port = service.Spec.Ports[i].Port
+	}
+	return nil
+}
+
+func (r *revisions) usersOfSecret(ctx context.Context, secret client.Object) []string {
+	name := secret.GetName()
+	return append(steady.Owners(r.revisionKind())(ctx, secret), r.where(ctx, "", func(rev pkgv1.PackageRevision) bool {
+		return isActive(rev) && (name == caSecret || name == observedSecret(rev))
+	})...)
+}
+
+// usersOfAccount knows that core's pull secrets go to every package's account.
+func (r *revisions) usersOfAccount(ctx context.Context, account client.Object) []string {
+	if account.GetName() == r.Store.ServiceAccount {
+		return r.where(ctx, "", isActive)
+	}
+	return steady.Owners(r.revisionKind())(ctx, account)
+}
