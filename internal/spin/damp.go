@@ -11,6 +11,9 @@ import (
 // minQuiet is the least time that a field must stay put for its episode to end.
 const minQuiet = 10 * time.Second
 
+// rovingRepairs is how many repairs to different fields make a pattern.
+const rovingRepairs = 3
+
 // A Decision is what to do with a Write.
 type Decision struct {
 	// Hold is set if the write is not to be sent now, because of Cause.
@@ -56,6 +59,8 @@ func (p *Pass) Review(w Write) Decision {
 	if p.paused(h) {
 		return Decision{Hold: true, Cause: h.episode.Cause}
 	}
+	growth, others := h.growth(w)
+	w.Changes = append(others, growth...)
 	findings := p.investigate(h, w)
 	if len(findings) == 0 {
 		return Decision{}
@@ -102,7 +107,7 @@ func (p *Pass) Review(w Write) Decision {
 // actionFor falls back on Backoff where the policy's action has no meaning.
 func actionFor(f finding, w Write) v1alpha1.DampingAction {
 	action := f.policy.action
-	contested := f.cause == Fight && f.restores && w.Subject.Part == PartResource && f.Path != PathExistence
+	contested := f.cause == Fight && f.restores && w.Subject.Part == PartResource && isField(f.Path)
 	composed := w.Subject.Part == PartResource || w.Subject.Part == PartNames || w.Subject.Part == PartStatus
 	if action == v1alpha1.ActionYield && !contested || action == v1alpha1.ActionPause && !composed {
 		return v1alpha1.ActionBackoff
@@ -133,7 +138,7 @@ func (p *Pass) paused(h *history) bool {
 func (p *Pass) investigate(h *history, w Write) []finding {
 	readings := make([]reading, len(w.Changes))
 	causes := make([][]Cause, len(w.Changes))
-	suspects := map[Cause][]string{}
+	suspects, roving := map[Cause][]string{}, h.roving()
 	for i, c := range w.Changes {
 		r := p.read(h, w, c)
 		if e := h.episode; e != nil && r.written.IsZero() && e.Yielded[c.Path] == salted(w, c) {
@@ -141,10 +146,10 @@ func (p *Pass) investigate(h *history, w Write) []finding {
 			r.restores, r.spinning, r.want = true, Fight, c.Want
 			h.keep(c.Path, r.field)
 		}
-		r.probe(w)
+		r.probe(w, p.Now)
 		readings[i], causes[i] = r, r.suspicions(p.Now)
-		if unexplained, _ := h.deltas.since(p.Now.Add(-horizon)); r.restores && causes[i] == nil && unexplained.AtLeast(2) > 0 {
-			causes[i] = []Cause{Fight} // Each repair may be to another field.
+		if r.restores && causes[i] == nil && roving {
+			causes[i] = []Cause{Fight}
 		}
 		for _, cause := range causes[i] {
 			suspects[cause] = append(suspects[cause], c.Path)
@@ -167,6 +172,18 @@ func (p *Pass) investigate(h *history, w Write) []finding {
 		p.end(h)
 	}
 	return findings
+}
+
+// roving reports whether several repairs have each been to other fields. Only
+// then is a field suspect at its first repair.
+func (h *history) roving() bool {
+	repairs := map[time.Time]bool{}
+	for _, f := range h.fields {
+		if len(f.restored) > 0 && f.spinning == "" {
+			repairs[f.written] = true
+		}
+	}
+	return len(repairs) >= rovingRepairs
 }
 
 func (p *Pass) consult(h *history, w Write, r reading, cause Cause, fields []string) (ruling, bool) {
@@ -213,9 +230,9 @@ func (p *Pass) tend(h *history, complete bool) (due time.Time) {
 	switch {
 	case e == nil || paused && (h.pass == p.passes || !complete):
 		return due
-	case e.held == p.passes:
+	case e.held == p.passes && e.due.After(p.Now):
 		return e.due
-	case !complete:
+	case e.held == p.passes || !complete:
 		return due
 	}
 	if due = e.restless.Add(max(minQuiet, 2*e.answer)); p.Now.Before(due) {

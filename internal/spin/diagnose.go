@@ -1,6 +1,7 @@
 package spin
 
 import (
+	"maps"
 	"math/bits"
 	"slices"
 	"time"
@@ -56,6 +57,8 @@ type field struct {
 	total   uint
 	// streak counts those that nothing but our own write provoked, running.
 	streak int64
+	// returns counts those that looped back to an earlier value, running.
+	returns int64
 	// stale is set if the last one came with no news, and looped if it came
 	// with nothing from outside either.
 	stale, looped bool
@@ -107,15 +110,26 @@ func (p *Pass) read(h *history, w Write, c apply.Change) reading {
 	return r
 }
 
+// returning reports whether the change is to a value that the field has had.
+func (r reading) returning(now time.Time) bool {
+	_, same := r.values.visits(now.Add(-horizon), r.Want)
+	return same > 0
+}
+
 // probe catches a pipeline whose every answer looks explained, because a
-// provider acknowledges each write before the next pass runs. It costs a run
-// of the pipeline, so it is tried at ever longer intervals.
-func (r reading) probe(w Write) {
-	if w.Impure == nil || r.impure || r.restores || r.user || r.outside || !r.input || r.total < 2 || bits.OnesCount(r.total) != 1 {
+// provider acknowledges each write before the next pass runs, or looks like an
+// oscillation, because it has few values to pick from. It costs a run of the
+// pipeline, so it is tried at ever longer intervals.
+func (r reading) probe(w Write, now time.Time) {
+	if w.Impure == nil || r.impure || r.restores || r.user || r.outside || r.total < 2 || bits.OnesCount(r.total) != 1 {
 		return
 	}
+	if r.Path == PathGrowth || !r.input && (r.Path == PathExistence || !r.returning(now)) {
+		return
+	}
+	// A token that has just expired is impure too, so more must follow.
 	if r.impure = w.Impure(r.Change); r.impure {
-		r.streak = int64(r.total)
+		r.streak = max(r.streak, 2)
 	}
 }
 
@@ -133,11 +147,11 @@ func (r reading) suspicions(now time.Time) []Cause {
 	case r.user:
 		return nil
 	}
-	_, returns := r.values.visits(now.Add(-horizon), r.Want)
-	if r.streak > 0 && (r.impure && !r.outside || !r.input && returns == 0) {
+	returning := r.returning(now)
+	if r.streak > 0 && (r.impure && !r.outside || !r.input && !returning) {
 		causes = append(causes, UnstableOutput)
 	}
-	if returns > 0 && r.looped && !r.news && !r.outside {
+	if returning && r.looped && !r.news && !r.outside {
 		causes = append(causes, Oscillation)
 	}
 	if r.taken {
@@ -162,6 +176,8 @@ func (r reading) evidence(h *history, cause Cause, now time.Time, window time.Du
 		e.Streak, _ = r.restored.visits(now.Add(-horizon), 0)
 	case cause == UnstableOutput:
 		e.Streak = r.streak
+	case cause == Oscillation:
+		e.Streak = r.returns
 	}
 	return e
 }
@@ -189,13 +205,19 @@ func (r reading) notice(now time.Time) {
 func (p *Pass) Wrote(w Write, result *unstructured.Unstructured) {
 	h := p.history(w.Subject)
 	if result != nil {
+		// A create sets every field unrecorded. What we wanted before it would
+		// make the next change look like a repair.
+		if result.GetUID() != h.seen.uid && !w.SameIntent {
+			maps.DeleteFunc(h.fields, func(path string, f *field) bool { return isField(path) && f.spinning == "" })
+		}
 		h.delta += h.see(w.Subject, result)
 	}
 	var repaired bool
-	for _, c := range w.Changes {
+	growth, _ := h.growth(w)
+	for _, c := range slices.Concat(w.Changes, growth) {
 		r := p.read(h, w, c)
 		repaired = repaired || r.restores
-		h.changed = true
+		h.changed, h.written = true, p.Now
 		h.unexplained = h.unexplained || r.restores || !r.user && (r.taken || !r.input || r.impure && !r.outside)
 		p.grew = p.grew || c.Path == PathCount || c.Path == PathExistence && r.written.IsZero() && !r.restores
 		if h.episode != nil && r.spinning != "" {
@@ -215,7 +237,11 @@ func (p *Pass) record(r reading) {
 	f := r.field
 	r.notice(p.Now)
 	if r.user {
-		f.values, f.changes, f.total, f.impure = nil, nil, 0, false
+		f.changes, f.total, f.impure = nil, 0, false
+	}
+	// A cycle that something outside starts anew each time is no loop.
+	if r.user || r.outside {
+		f.values = nil
 	}
 	if r.restores {
 		f.restored.add(p.Now, 0)
@@ -224,34 +250,46 @@ func (p *Pass) record(r reading) {
 		if r.input && (!f.impure || r.outside) {
 			f.streak = 0
 		}
-		if p.self || f.impure && !r.outside {
+		// Values handed on through the XR's status add one field after another.
+		if p.self && r.Path != PathGrowth || f.impure && !r.outside {
 			f.streak++
+		}
+		f.stale = !r.news && !r.user
+		f.looped = f.stale && !r.outside
+		if f.returns++; !f.looped || !r.returning(p.Now) {
+			f.returns = 0
 		}
 		f.restored = nil
 		f.values.add(p.Now, r.Want)
 		f.changes.add(p.Now, 1, true)
 		f.total++
-		f.stale = !r.news && !r.user
-		f.looped = f.stale && !r.outside
 	}
 	f.want, f.written, f.clock, f.noticed = r.Want, p.Now, p.clock, false
 }
 
-// keep stores a field's history, in place of the oldest if there is no room.
 func (h *history) keep(path string, f *field) {
 	if h.fields == nil {
 		h.fields = map[string]*field{}
 	}
-	if h.fields[path] == nil && len(h.fields) >= maxFields {
-		var oldest string
-		for p, f := range h.fields {
-			if oldest == "" || f.written.Before(h.fields[oldest].written) {
-				oldest = p
-			}
-		}
-		delete(h.fields, oldest)
-	}
 	h.fields[path] = f
+}
+
+// growth sums up the changes that add a field never written before, and returns
+// the others too. A map that gains a key on every pass has no one field to blame.
+func (h *history) growth(w Write) (sum, others []apply.Change) {
+	for _, c := range w.Changes {
+		if c.Have != 0 || w.SameIntent || h.fields[c.Path] != nil || !isField(c.Path) {
+			others = append(others, c)
+		} else if sum == nil {
+			c.Path, c.Want = PathGrowth, apply.Mix(apply.Hash(c.Path), c.Want)
+			sum = []apply.Change{c}
+		}
+	}
+	return sum, others
+}
+
+func isField(path string) bool {
+	return path != PathExistence && path != PathNames && path != PathCount && path != PathGrowth
 }
 
 // Restless reports whether some field has changed more than once since the
@@ -259,7 +297,7 @@ func (h *history) keep(path string, f *field) {
 func (p *Pass) Restless() bool {
 	for _, h := range p.subjects {
 		for _, f := range h.fields {
-			if f.total >= 2 && f.clock.user == p.clock.user && p.Now.Sub(f.written) < defaultWindow {
+			if f.total >= 2 && f.clock.user == p.clock.user && p.Now.Sub(f.written) < slowestAnswer {
 				return true
 			}
 		}

@@ -10,9 +10,6 @@ import (
 	"github.com/stillplane/stillplane/apis/apiextensions/v1alpha1"
 )
 
-// maxListed is the most fields that a message names.
-const maxListed = 3
-
 // A Record describes an episode of spin. It holds paths, never values. Those of
 // Yield and Pause are stored as JSON on the XR, so its format must stay readable.
 type Record struct {
@@ -73,24 +70,13 @@ func (p *Pass) report(w Write, findings []finding) Record {
 	if w.Author != nil {
 		step = w.Author(lead.Change)
 	}
-	problem, fix := diagnosis(lead, managers, step)
-	r.Message = fmt.Sprintf("%s on %s of %s: %s. Policy %q applies %s. Fix: %s.",
-		lead.cause, list(paths), name(w), problem, lead.policy.name, r.Action, fix)
+	d := Diagnosis{Cause: lead.cause, Fields: paths, Policy: lead.policy.name, Action: r.Action}
+	if w.Subject.Part == PartResource {
+		d.Resource, d.Kind, d.Name = w.Subject.Name, w.Object.GetKind(), w.Object.GetName()
+	}
+	d.Problem, d.Fix = diagnosis(lead, managers, step)
+	r.Message = d.String()
 	return r
-}
-
-func name(w Write) string {
-	if w.Subject.Part != PartResource {
-		return "this XR"
-	}
-	return fmt.Sprintf("resource %q (%s/%s)", w.Subject.Name, w.Object.GetKind(), w.Object.GetName())
-}
-
-func list(items []string) string {
-	if extra := len(items) - maxListed; extra > 0 {
-		return fmt.Sprintf("%s and %d more", strings.Join(items[:maxListed], ", "), extra)
-	}
-	return strings.Join(items, ", ")
 }
 
 func diagnosis(f finding, managers []string, step string) (problem, fix string) {
@@ -119,7 +105,7 @@ func fight(f finding, managers []string) (problem, fix string) {
 		for i, m := range managers {
 			quoted[i] = strconv.Quote(m)
 		}
-		rival = "field manager " + list(quoted)
+		rival = "field manager " + list(quoted, 0)
 	}
 	switch {
 	case f.Path == PathExistence:

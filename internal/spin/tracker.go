@@ -35,6 +35,7 @@ const (
 	PathExistence = "(existence)"
 	PathNames     = "(resource names)"
 	PathCount     = "(resource count)"
+	PathGrowth    = "(field count)"
 )
 
 const (
@@ -42,6 +43,9 @@ const (
 	// it has changed this often in the default window or keeps repeating itself.
 	newsBudget  = 32
 	newsRepeats = 2
+
+	// slowestAnswer is how long after a write a change may still be its echo.
+	slowestAnswer = 2 * defaultWindow
 
 	maxFields   = 128
 	maxDeparted = 64
@@ -78,6 +82,8 @@ type history struct {
 
 	seen     sighting
 	statuses trail
+	// written is when we last changed one of the fields.
+	written time.Time
 
 	// These describe the pass numbered pass.
 	pass        int
@@ -194,11 +200,21 @@ func (p *Pass) Observe(s Subject, o *unstructured.Unstructured) {
 	}
 	if s.Part == PartResource && o != nil && h.seen.status != before.status {
 		state := apply.Hash(withoutStamps(o.Object["status"]))
-		if all, same := h.statuses.visits(p.Now.Add(-defaultWindow), state); all < newsBudget && same < newsRepeats {
+		if h.isNews(p.Now, state) {
 			p.clock.news++
 		}
 		h.statuses.add(p.Now, state)
 	}
+}
+
+func (h *history) isNews(now time.Time, status uint64) bool {
+	all, same := h.statuses.visits(now.Add(-defaultWindow), status)
+	// A status that may be the answer to our write can close a loop however
+	// slowly it repeats. One that flaps by itself now and then cannot.
+	if now.Sub(h.written) <= slowestAnswer {
+		_, same = h.statuses.visits(now.Add(-horizon), status)
+	}
+	return all < newsBudget && same < newsRepeats
 }
 
 // see returns how many generations an object has moved. Many kinds keep none,
@@ -268,15 +284,8 @@ func (p *Pass) End(sample func(delta int64, explained bool)) {
 			h.deltas.add(p.Now, h.delta, explained)
 			sample(h.delta, explained)
 		}
-		if h.episode != nil {
-			continue
-		}
-		for path, f := range h.fields {
-			if p.Now.Sub(f.written) > horizon {
-				delete(h.fields, path)
-			}
-		}
-		if h.pass != p.passes && s.Part == PartResource {
+		h.forget(p.Now)
+		if h.episode == nil && h.pass != p.passes && s.Part == PartResource {
 			departed = append(departed, s)
 		}
 	}
@@ -285,5 +294,24 @@ func (p *Pass) End(sample func(delta int64, explained bool)) {
 		for _, s := range departed[:extra] {
 			delete(p.subjects, s)
 		}
+	}
+}
+
+// forget drops the fields that are too old or too many. Those of the last write
+// stay however many they are, or a wide enough loop could never be held.
+func (h *history) forget(now time.Time) {
+	var spare []string
+	for path, f := range h.fields {
+		switch {
+		case f.spinning != "":
+		case now.Sub(f.written) > horizon:
+			delete(h.fields, path)
+		case len(h.fields) > maxFields && f.written.Before(h.written):
+			spare = append(spare, path)
+		}
+	}
+	slices.SortFunc(spare, func(a, b string) int { return h.fields[a].written.Compare(h.fields[b].written) })
+	for _, path := range spare[:max(len(spare)-maxFields, 0)] {
+		delete(h.fields, path)
 	}
 }
