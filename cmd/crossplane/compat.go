@@ -2,7 +2,6 @@ package main
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 )
@@ -51,7 +50,6 @@ type inertFlags struct {
 	EnableRealtimeCompositions bool           `default:"true" hidden:""`
 
 	// Features that one line of Crossplane or both have on by default.
-	EnableSSAClaims                          bool `hidden:""`
 	EnableCompositionWebhookSchemaValidation bool `hidden:""`
 	EnableCompositionRevisions               bool `hidden:""`
 	EnableCompositionFunctions               bool `hidden:""`
@@ -73,8 +71,8 @@ func (f *inertFlags) notices() []string {
 	if f.PollInterval != nil || !f.EnableRealtimeCompositions {
 		lines = append(lines, "--poll-interval and --enable-realtime-compositions have no effect: XRs are watched, and polled only if annotated with crossplane.io/poll-interval")
 	}
-	if slices.Contains([]bool{f.EnableSSAClaims, f.EnableCompositionWebhookSchemaValidation}, true) {
-		lines = append(lines, "Feature flags for claims and schema validation have no effect: these are not built yet")
+	if f.EnableCompositionWebhookSchemaValidation {
+		lines = append(lines, "--enable-composition-webhook-schema-validation has no effect: it is not built yet")
 	}
 	return lines
 }

@@ -90,7 +90,7 @@ func TestCrossplanesStartFlagsAreAccepted(t *testing.T) {
 		"--enable-composition-revisions --enable-composition-functions --enable-composition-functions-extra-resources":               0,
 		"--enable-operations=false --enable-external-secret-stores=false --enable-realtime-compositions --enable-usages=false":       0,
 
-		"--enable-ssa-claims --enable-deployment-runtime-configs --enable-custom-to-managed-resource-conversion": 1,
+		"--enable-ssa-claims --enable-deployment-runtime-configs --enable-custom-to-managed-resource-conversion": 0,
 		"--enable-composition-webhook-schema-validation":                                                         1,
 		"--circuit-breaker-burst=1.5 --circuit-breaker-refill-rate=2 --circuit-breaker-cooldown=1m":              1,
 		"--poll-interval=5m --circuit-breaker-cooldown=1m":                                                       2,

@@ -46,7 +46,8 @@ type startCmd struct {
 	Readiness               string        `default:"truthful" enum:"truthful,strict" help:"Whether a ProviderConfig counts as ready once it exists (truthful), or never, as upstream has it (strict)."`
 	MaxFunctionMessageSize  byteSize      `default:"32Mi" help:"Largest request to, or response from, a function."`
 
-	EnableUsages bool `default:"true" help:"Enforce Usages, unless webhooks are off."`
+	EnableUsages    bool `default:"true" help:"Enforce Usages, unless webhooks are off."`
+	EnableSSAClaims bool `default:"true" help:"Write claims to their XRs by server-side apply. If false, by merge patch."`
 
 	RestrictNamespacedEvents bool `help:"Record no events on cluster-scoped objects or in the default namespace."`
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
@@ -134,6 +135,7 @@ func (c *startCmd) controllerOptions() controller.Options {
 		StrictReadiness:          c.Readiness == "strict",
 		MaxFunctionMessageSize:   int(c.MaxFunctionMessageSize),
 		RestrictNamespacedEvents: c.RestrictNamespacedEvents,
+		MergePatchClaims:         !c.EnableSSAClaims,
 		Usages:                   c.EnableUsages && c.EnableWebhooks,
 	}
 	if c.MaxReconcileRate != nil {

@@ -44,7 +44,7 @@ func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 		return err
 	}
 	engine.Policies = policies.Policies
-	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: claim.NewMetrics(), Log: engine.Log}
+	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: claim.NewMetrics(), Log: engine.Log, MergePatch: o.MergePatchClaims}
 	metrics.Registry.MustRegister(claims.Metrics)
 	kinds, err := definition.Setup(mgr, engine, claims, policies.Load)
 	if err != nil {

@@ -37,6 +37,8 @@ type Options struct {
 	RestrictNamespacedEvents bool
 	// WatchNamespace, if set, is the only namespace that may be watched.
 	WatchNamespace string
+	// MergePatchClaims has claims written to XRs by merge patch, not by apply.
+	MergePatchClaims bool
 	// Usages turns on the Usage controller and its webhook.
 	Usages bool
 }

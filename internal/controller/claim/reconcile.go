@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
@@ -37,11 +36,7 @@ const messagePaused = "Reconciliation (including deletion) is paused via the pau
 var errStale = errors.New("an object changed during the pass")
 
 func stale(err error) bool {
-	// The webhook of Usages refuses with a conflict too, and that must be told.
-	if err == nil || strings.Contains(err.Error(), "admission webhook") {
-		return false
-	}
-	return errors.Is(err, errStale) || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)
+	return errors.Is(err, errStale) || apply.Overtaken(err) || apierrors.IsAlreadyExists(err)
 }
 
 // A watchedError can end only by a change that is watched, so it is not retried.
