@@ -15,6 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/fieldpath"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 )
 
 const pollInterval = 100 * time.Millisecond
@@ -23,9 +24,11 @@ const pollInterval = 100 * time.Millisecond
 // rejected is reported and skipped: the user needs a running plane to fix it.
 func (e *environment) apply(ctx context.Context, manifests []manifest, patience time.Duration) (xrs []manifest) {
 	crdKinds, xrKinds := definedKinds(manifests, "CustomResourceDefinition"), definedKinds(manifests, "CompositeResourceDefinition")
+	// Any kind may be one that a package is about to define.
+	packages := slices.ContainsFunc(manifests, func(m manifest) bool { return m.GroupVersionKind().Group == pkgv1.Group })
 	rank := func(m manifest) int {
 		switch gk := m.GroupVersionKind().GroupKind(); {
-		case m.GetKind() == "Namespace":
+		case m.GetKind() == "Namespace" || gk.Group == pkgv1.Group:
 			return 0
 		case crdKinds[gk]:
 			return 2
@@ -39,7 +42,7 @@ func (e *environment) apply(ctx context.Context, manifests []manifest, patience 
 		gk := m.GroupVersionKind().GroupKind()
 		err := e.applyOne(ctx, m)
 		// A definition that was applied a moment ago takes a moment to be served.
-		for meta.IsNoMatchError(err) && (crdKinds[gk] || xrKinds[gk]) && time.Now().Before(deadline) && ctx.Err() == nil {
+		for meta.IsNoMatchError(err) && (packages || crdKinds[gk] || xrKinds[gk]) && time.Now().Before(deadline) && ctx.Err() == nil {
 			time.Sleep(pollInterval)
 			err = e.applyOne(ctx, m)
 		}

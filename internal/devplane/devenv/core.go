@@ -46,7 +46,7 @@ func (e *environment) startCore(ctx context.Context, executable string, args []s
 	metrics, probes, webhook := ports[0], ports[1], ports[2]
 
 	webhookURL := "--webhook-url=https://" + net.JoinHostPort(devplane.Loopback, webhook)
-	initializer, err := devplane.StartProcess("core init", e.coreCommand(executable, "init", webhookURL), e.path("core-init.log"))
+	initializer, err := devplane.StartProcess("core init", e.coreCommand(executable, "init", webhookURL, "--activation=*"), e.path("core-init.log"))
 	if err != nil {
 		return "", err
 	}
@@ -74,6 +74,7 @@ func (e *environment) coreCommand(executable string, args ...string) *exec.Cmd {
 		"KUBECONFIG="+e.path("core.kubeconfig"),
 		"POD_NAMESPACE="+namespace,
 		"ENABLE_WEBHOOKS=true",
+		"PACKAGE_RUNTIME=External",
 		"TLS_CA_SECRET_NAME="+caSecret,
 		"TLS_CLIENT_SECRET_NAME="+clientSecret,
 		"TLS_CLIENT_CERTS_DIR="+e.path("core-tls"),

@@ -15,12 +15,9 @@ import (
 	"strings"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
-
+	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/internal/devplane"
 )
 
@@ -98,6 +95,7 @@ func (e *environment) start(ctx context.Context, o Options, in input) error {
 	if err != nil {
 		return err
 	}
+	e.hostPackages(ctx)
 	for _, fn := range o.Functions {
 		if err := e.connect(ctx, fn); err != nil {
 			return fmt.Errorf("function %s: %w", fn.Name, err)
@@ -121,13 +119,9 @@ func (e *environment) startPlane(ctx context.Context) error {
 		go func() { e.fail(proc.Exited()) }()
 	}
 
-	scheme := runtime.NewScheme()
-	if err := errors.Join(corev1.AddToScheme(scheme), pkgv1.AddToScheme(scheme)); err != nil {
-		return fmt.Errorf("cannot build a scheme: %w", err)
-	}
 	cfg := e.plane.Config()
 	cfg.WarningHandler = warnings{e.out}
-	if e.client, err = client.New(cfg, client.Options{Scheme: scheme}); err != nil {
+	if e.client, err = client.New(cfg, client.Options{Scheme: apis.NewScheme()}); err != nil {
 		return fmt.Errorf("cannot create an API client: %w", err)
 	}
 	return nil

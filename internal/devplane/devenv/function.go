@@ -75,11 +75,7 @@ func (e *environment) connect(ctx context.Context, fn Function) error {
 		}
 	}
 
-	secret, err := e.secret(ctx, caSecret)
-	if err != nil {
-		return err
-	}
-	ca, err := devplane.LoadAuthority(devplane.KeyPair{Cert: secret[corev1.TLSCertKey], Key: secret[corev1.TLSPrivateKeyKey]})
+	ca, err := e.authority(ctx)
 	if err != nil {
 		return err
 	}
@@ -93,6 +89,14 @@ func (e *environment) connect(ctx context.Context, fn Function) error {
 	}
 	e.out.Printf("Function %s is at %s.", fn.Name, fn.Address)
 	return nil
+}
+
+func (e *environment) authority(ctx context.Context) (*devplane.Authority, error) {
+	secret, err := e.secret(ctx, caSecret)
+	if err != nil {
+		return nil, err
+	}
+	return devplane.LoadAuthority(devplane.KeyPair{Cert: secret[corev1.TLSCertKey], Key: secret[corev1.TLSPrivateKeyKey]})
 }
 
 // register creates what the package manager would for an installed function.
