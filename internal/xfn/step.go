@@ -49,37 +49,50 @@ type Step struct {
 // Run calls the step's function until its requirements are met, and returns
 // the last response.
 func (s Step) Run(ctx context.Context, run Runner, src Source) (*fnv1.RunFunctionResponse, error) {
-	req, met := s.Request, s.Hint
-	err := s.meet(ctx, src, met)
-	if err != nil && met != nil {
-		// The function may no longer want what cannot be had.
-		met = nil
-		err = s.meet(ctx, src, nil)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if req.Meta, err = newMeta(req); err != nil {
-		return nil, err
+	// The function may no longer want what the hint names. Its answer, context
+	// and fatal results included, then rests on the wrong input and is dropped.
+	if s.Hint != nil && !s.same(s.Hint, nil) && s.prepare(ctx, src, s.Hint) == nil {
+		rsp, err := run(ctx, s.Function, s.Request)
+		if err != nil || s.same(rsp.GetRequirements(), s.Hint) {
+			return rsp, err
+		}
 	}
 
+	var met *fnv1.Requirements
+	if err := s.prepare(ctx, src, met); err != nil {
+		return nil, err
+	}
 	for repeats := 0; ; repeats++ {
-		rsp, err := run(ctx, s.Function, req)
+		rsp, err := run(ctx, s.Function, s.Request)
 		if err != nil {
 			return nil, err
 		}
-		asked := rsp.GetRequirements()
-		if has(rsp, fnv1.Severity_SEVERITY_FATAL) || proto.Equal(s.withDeclared(asked), s.withDeclared(met)) {
+		if has(rsp, fnv1.Severity_SEVERITY_FATAL) || s.same(rsp.GetRequirements(), met) {
 			return rsp, nil
 		}
 		if repeats == maxRepeats {
 			return nil, fmt.Errorf("requirements didn't stabilize after the maximum number of iterations (%d)", maxRepeats)
 		}
-		met, req.Context = asked, rsp.GetContext()
+		met, s.Request.Context = rsp.GetRequirements(), rsp.GetContext()
 		if err := s.meet(ctx, src, met); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// prepare completes the request for a first call.
+func (s Step) prepare(ctx context.Context, src Source, r *fnv1.Requirements) (err error) {
+	if err := s.meet(ctx, src, r); err != nil {
+		return err
+	}
+	s.Request.Meta = nil
+	s.Request.Meta, err = newMeta(s.Request)
+	return err
+}
+
+// same reports whether meeting either requirements gives the same request.
+func (s Step) same(a, b *fnv1.Requirements) bool {
+	return proto.Equal(s.withDeclared(a), s.withDeclared(b))
 }
 
 // withDeclared adds the declared requirements whose keys r does not reuse.
