@@ -72,7 +72,7 @@ func (p *pass) patchComposite(ctx context.Context) error {
 	}
 	v := p.memory.spec.Judge(p.live, intent, apply.CompareMerge(p.live, intent))
 	w := p.newWrite(ctx, spin.Subject{Part: partSpec}, p.live)
-	if w.Changes = v.Changes; !v.Needed || p.review(w).Hold {
+	if w.Changes, w.SameIntent = v.Changes, v.SameIntent; !v.Needed || p.review(w).Hold {
 		return nil
 	}
 	request := apply.Request{Intent: intent, Merge: true, UID: p.live.GetUID(), ResourceVersion: p.live.GetResourceVersion()}
@@ -110,10 +110,16 @@ func (p *pass) publishSecret(ctx context.Context) error {
 	request := apply.Request{Intent: intent, Merge: true}
 	w := p.newWrite(ctx, spin.Subject{Part: partSecret}, intent)
 	if live == nil {
+		// A Secret that we wrote before is being put back.
+		if p.history.Knows(w.Subject) {
+			if w.Changes, w.SameIntent = existence(true), true; p.review(w).Hold {
+				return nil
+			}
+		}
 		err = p.confirm(ctx)
 	} else if err = p.checkSecret(live, intent); err == nil {
 		v := p.memory.secret.Judge(live, intent, apply.CompareMerge(live, intent))
-		if w.Changes = v.Changes; !v.Needed || p.review(w).Hold {
+		if w.Changes, w.SameIntent = v.Changes, v.SameIntent; !v.Needed || p.review(w).Hold {
 			return nil
 		}
 		request.UID, request.ResourceVersion = live.GetUID(), live.GetResourceVersion()
