@@ -136,28 +136,47 @@ func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstru
 	return c.Patch(ctx, body.GetName(), types.ApplyPatchType, data, metav1.PatchOptions{FieldManager: r.Manager, Force: new(true)}, subresources...)
 }
 
-// SendChanges is Send for a request that makes the given changes. The API
-// server turns a map that an apply empties into null, and then refuses that.
-// Leaving the map out has the effect that was meant.
+// SendChanges is Send for a request that makes the given changes. An apply that
+// empties a map or a list does not store it: the API server drops a list, and
+// turns a map into null, which it may then refuse. A second apply stores both.
 func (r Request) SendChanges(ctx context.Context, c dynamic.ResourceInterface, changes []Change) (*unstructured.Unstructured, error) {
 	result, err := r.Send(ctx, c)
-	if r.Merge || !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), `"null"`) {
+	if r.Merge {
 		return result, err
 	}
-	var emptied []Change
-	for _, change := range changes {
-		if n := len(change.at); change.Want == 0 && n > 1 && isEmptyMap(r.Intent.Object, change.at[:n-1]) {
-			emptied = append(emptied, Change{at: change.at[:n-1]})
-		}
+	emptyMaps, emptyLists := emptied(r.Intent.Object, changes)
+	if len(emptyMaps) > 0 && apierrors.IsInvalid(err) && strings.Contains(err.Error(), `"null"`) {
+		without := r
+		without.Intent = Omit(r.Intent, emptyMaps)
+		result, err = without.Send(ctx, c)
 	}
-	if len(emptied) == 0 {
-		return nil, err
+	if err != nil || !slices.ContainsFunc(append(emptyMaps, emptyLists...), func(c Change) bool { return valueAt(result.Object, c.at) == nil }) {
+		return result, err
 	}
-	r.Intent = Omit(r.Intent, emptied)
-	return r.Send(ctx, c)
+	// The first answer stands if this fails, or the caller would not know of it.
+	r.UID, r.ResourceVersion = result.GetUID(), result.GetResourceVersion()
+	if again, err := r.Send(ctx, c); err == nil {
+		return again, nil
+	}
+	return result, nil
 }
 
-func isEmptyMap(v any, at []step) bool {
+// emptied returns the maps and the lists that changes leave empty in an intent.
+func emptied(intent map[string]any, changes []Change) (emptyMaps, emptyLists []Change) {
+	for _, c := range changes {
+		if list, ok := valueAt(intent, c.at).([]any); ok && len(list) == 0 && c.Have != 0 {
+			emptyLists = append(emptyLists, c)
+		}
+		if n := len(c.at); c.Want == 0 && n > 1 {
+			if m, ok := valueAt(intent, c.at[:n-1]).(map[string]any); ok && len(m) == 0 {
+				emptyMaps = append(emptyMaps, Change{at: c.at[:n-1]})
+			}
+		}
+	}
+	return emptyMaps, emptyLists
+}
+
+func valueAt(v any, at []step) any {
 	for _, s := range at {
 		if list, ok := v.([]any); ok && s.inList && s.index < len(list) {
 			v = list[s.index]
@@ -166,8 +185,7 @@ func isEmptyMap(v any, at []step) bool {
 		m, _ := v.(map[string]any)
 		v = m[s.field]
 	}
-	m, ok := v.(map[string]any)
-	return ok && len(m) == 0
+	return v
 }
 
 // MergePatch changes an object, provided that it is still as given.
