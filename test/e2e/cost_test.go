@@ -1,0 +1,105 @@
+package e2e
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	h "github.com/stillplane/stillplane/test/harness"
+)
+
+func TestIdleCostsNothing(t *testing.T) {
+	w := parallel(t)
+	w.pipeline(w.managed)
+	w.widgets.As("provider").Provide(h.MarkReady)
+	w.xrs.CreateMany("app", 10, "spec: {count: 5}")
+	w.xrs.AwaitAll(10, h.Synced, h.Ready)
+
+	// Past the function's TTL and --poll-interval: a minute each, plus jitter.
+	m := w.Settle()
+	time.Sleep(70 * time.Second)
+	w.AtMost(0, m.Requests())
+	w.Must(same("calls", m.Calls(), 0))
+}
+
+// twenty returns an XR of 20 resources at rest, and the name of one of them.
+func twenty(t *testing.T) (w world, name string, m *h.Meter) {
+	t.Helper()
+	w = parallel(t)
+	w.pipeline(w.many)
+	w.start("app", "spec: {count: 20, value: right}")
+	return w, "app-w7", w.Settle()
+}
+
+func TestDriftCostsOneWrite(t *testing.T) {
+	w, name, m := twenty(t)
+	w.widgets.Patch(name, "spec: {value: wrong}")
+	w.widgets.Await(name, value("right"))
+	w.Still()
+	w.AtMost(1, m.Writes())
+	w.Must(same("writes to the Widget", len(m.Writes().To(w.widgets).Named(name)), 1))
+}
+
+func TestDeleteCostsTwoWrites(t *testing.T) {
+	w, name, m := twenty(t)
+	old := w.widgets.Get(name)
+	w.widgets.Delete(name)
+	w.widgets.Await(name, value("right"), h.Not("metadata.uid", old.UID()))
+	w.Still()
+	w.AtMost(2, m.Writes())
+}
+
+func TestStatusChangeCostsNoWrite(t *testing.T) {
+	w, name, m := twenty(t)
+	w.widgets.Patch(name, "status: {phase: Resizing}")
+	w.Eventually(func() error { return same("the function ran", m.Calls() > 0, true) })
+	w.Still()
+	w.AtMost(0, m.Writes())
+}
+
+func TestWideXRIsNeverDamped(t *testing.T) {
+	const n = 60
+	w := parallel(t)
+	w.pipeline(w.managed)
+	w.xrs.Create("app", "spec: {count: %d}", n)
+	widgets := w.widgets.AwaitAll(n)
+	m := w.Settle()
+
+	for _, patch := range []string{"status: {phase: Creating}", "status: {phase: Configuring}", h.ReadyPatch} {
+		for _, widget := range widgets {
+			w.widgets.As("provider").Patch(widget.Name(), "%s", patch)
+			time.Sleep(30 * time.Millisecond)
+		}
+	}
+	w.xrs.Await("app", h.Ready, h.Cond("Responsive", "True"))
+	w.Still()
+	w.AtMost(0, m.Writes().To(w.widgets))
+	// The list of unready resources changes n times, and is debounced.
+	w.AtMost(n/2, m.Writes())
+}
+
+func TestHungFunctionStarvesNoOtherComposition(t *testing.T) {
+	const waiting = 300
+	w := alone(t)
+	hung := w.Function("hung", func(c *h.Call) { <-c.Done })
+	stuck := w.Composition("stuck", w.xrs, hung.Step("wait"))
+	w.pipeline(w.one)
+
+	w.xrs.CreateMany("stuck", waiting, "spec: {%s}", using(stuck))
+	w.awaitMetric(waiting, "stillplane_pair_xrs", "composition", stuck)
+	w.Settle()
+	if len(hung.Calls()) == 0 {
+		t.Fatal("no call is hanging")
+	}
+
+	w.start("new", "spec: {%s}", using(w.Name("main")))
+	// It must not have been a timeout that made room.
+	for xr, n := range hung.Calls() {
+		w.Must(same(fmt.Sprint("calls for ", xr), n, 1))
+	}
+	for _, xr := range w.xrs.List() {
+		if xr.Is(failing()) {
+			t.Fatalf("%s gave up before the new XR was composed", xr.Name())
+		}
+	}
+}
