@@ -24,9 +24,6 @@ import (
 // AnnotationDamping holds, on an XR, the episodes that must survive a restart.
 const AnnotationDamping = "crossplane.io/damping"
 
-// maxReported is the most episodes that the Responsive condition spells out.
-const maxReported = 5
-
 // A damper remembers an XR's spin.
 type damper struct {
 	tracker *spin.Tracker
@@ -187,7 +184,7 @@ func (p *pass) responsive() corev2.Condition {
 	}
 	return corev2.Condition{
 		Type: xpv1.TypeResponsive, Status: corev1.ConditionFalse, Reason: xpv1.ReasonWatchCircuitOpen,
-		Message: summarize(episodes), LastTransitionTime: metav1.Now(),
+		Message: spin.Summarize(episodes), LastTransitionTime: metav1.Now(),
 	}
 }
 
@@ -196,18 +193,6 @@ func absentFrom(list, records []spin.Record) []spin.Record {
 	return slices.DeleteFunc(slices.Clone(records), func(r spin.Record) bool {
 		return slices.ContainsFunc(list, func(o spin.Record) bool { return o.Subject == r.Subject })
 	})
-}
-
-// summarize gives each episode a line.
-func summarize(episodes []spin.Record) string {
-	var lines []string
-	for _, e := range episodes[:min(len(episodes), maxReported)] {
-		lines = append(lines, e.Message)
-	}
-	if extra := len(episodes) - len(lines); extra > 0 {
-		lines = append(lines, fmt.Sprintf("And %d more; see this XR's events.", extra))
-	}
-	return strings.Join(lines, "\n")
 }
 
 // saveEpisodes keeps the annotation in step with the durable episodes.

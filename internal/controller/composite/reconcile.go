@@ -173,7 +173,7 @@ func (p *pass) begin() bool {
 func (p *pass) basis() uint64 {
 	return apply.Hash([]any{
 		p.live.GetResourceVersion(), int64(apply.Content(p.live.Object) >> 16), p.xrd.Generation,
-		p.selection.Revision.Name, p.selection.Revision.ResourceVersion, p.ttlPolicy(), summarize(p.assignment.Episodes),
+		p.selection.Revision.Name, p.selection.Revision.ResourceVersion, p.ttlPolicy(), spin.Summarize(p.assignment.Episodes),
 	})
 }
 

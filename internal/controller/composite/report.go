@@ -98,7 +98,12 @@ func (p *pass) writeStatus(ctx context.Context, outcome error) error {
 		w.Changes, w.SameIntent = v.Changes, v.SameIntent
 		needed = v.Needed && !p.review(w).Hold
 	}
-	status.Set(p.responsive())
+	// Its message changes only with an episode or a policy, so it need not wait.
+	responsive := p.responsive()
+	needed = needed || !slices.ContainsFunc(status.Conditions(), func(c corev2.Condition) bool {
+		return c.Type == responsive.Type && c.Message == responsive.Message
+	})
+	status.Set(responsive)
 
 	request := status.Request()
 	var warning []compose.Event
