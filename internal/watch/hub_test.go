@@ -7,6 +7,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -110,6 +111,7 @@ func TestAKindComesGoesAndComesBack(t *testing.T) {
 	for _, v := range []string{"first", "second"} {
 		w.define("x", false)
 		w.hub.Redefined(w.widgets())
+		w.await("the informer to recover", func() bool { return r.inf.Ready(t.Context()) == nil })
 		w.await("the reader to be woken", r.woken)
 		w.must(r.begin())
 		w.equal("before it is created", r.get("a"), "absent")
@@ -201,4 +203,16 @@ func TestANewSchemaReachesReaders(t *testing.T) {
 			w.equal("after the default", r.get("a"), "fallback")
 		})
 	}
+}
+
+func TestAnEarlyRelistDoesNotCancelTheOneForANewSchema(t *testing.T) {
+	w := newWorld(t)
+	r := w.read(whole)
+	r.inf.mu.Lock()
+	endRound := r.inf.restart
+	r.inf.mu.Unlock()
+	due := time.Now().Add(relistDelay)
+	w.hub.Redefined(schema.GroupResource{Resource: "configmaps"})
+	endRound()
+	w.await("a list after the delay", func() bool { return w.listed.Load() >= due.UnixNano() })
 }

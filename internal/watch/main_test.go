@@ -64,6 +64,8 @@ type world struct {
 	lag sync.RWMutex
 	// The Hub's requests so far, and its watches that are open now.
 	gets, lists, watches atomic.Int64
+	// listed is when the last list was answered, in Unix nanoseconds.
+	listed atomic.Int64
 }
 
 // newWorld's Hub is an administrator unless it is to be a user with no rights.
@@ -98,6 +100,7 @@ func (t tap) RoundTrip(req *http.Request) (*http.Response, error) {
 		rsp.Body = &stream{ReadCloser: rsp.Body, w: t.w, ctx: req.Context()}
 	case found && rest == "":
 		t.w.lists.Add(1)
+		t.w.listed.Store(time.Now().UnixNano())
 	case found:
 		t.w.gets.Add(1)
 	}
