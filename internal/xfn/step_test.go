@@ -148,7 +148,7 @@ func TestRequirements(t *testing.T) {
 func TestEachKindOfRequirementHasItsOwnAnswer(t *testing.T) {
 	requests, _, err := record(t, Step{}, func(*fnv1.RunFunctionRequest) *fnv1.RunFunctionResponse {
 		return &fnv1.RunFunctionResponse{Requirements: &fnv1.Requirements{
-			ExtraResources: needs("old=x").GetResources(), //nolint:staticcheck // Older functions still use it.
+			ExtraResources: needs("old=x").GetResources(),
 			Schemas:        map[string]*fnv1.SchemaSelector{"known": {Kind: "Known"}, "unknown": {Kind: "Other"}},
 		}}
 	})
