@@ -153,6 +153,8 @@ func (p *Plane) serve(ctx context.Context, name, program string, ready Check, ar
 			cmd.Env = append(cmd.Env, kv)
 		}
 	}
+	// A provider's webhook is on loopback, though it is called by a Service's name.
+	cmd.Env = append(cmd.Env, "NO_PROXY=.svc,"+os.Getenv("NO_PROXY")+","+os.Getenv("no_proxy"))
 	proc, err := StartProcess(name, cmd, p.path(name+".log"))
 	if err != nil {
 		return nil, err

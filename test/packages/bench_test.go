@@ -3,6 +3,7 @@ package packages
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -38,6 +39,7 @@ func BenchmarkThousandCRDs(b *testing.B) {
 		}
 	})
 	w := newWorld(bench.Alone(b))
+	w.Must(os.MkdirAll(filepath.Join(w.Dir(), "xpkg"), 0o750)) // Crossplane expects it mounted.
 	documents := []string{w.about("Provider")}
 	for i := range n {
 		documents = append(documents, largeKind(w.Kind(fmt.Sprintf("g%d.%s/v1", i/20, w.group), fmt.Sprintf("K%dThing", i)).In("")))

@@ -46,7 +46,12 @@ func TestDeploymentRuntimeConfig(t *testing.T) {
 
 	next := w.move(w.providers, name, w.push("provider:v2.0.0", w.about("Provider")))
 	w.deployments.Expect(w.Name("named"), controlledBy(next))
+	kept := w.deployments.Get(w.Name("named"))
 	w.accounts.Expect(shared, controlledBy(next))
+
+	w.providers.Patch(name, "spec: {runtimeConfigRef: {name: absent}}")
+	w.providers.Await(name, h.Cond("Healthy", "False", `DeploymentRuntimeConfig "absent"`))
+	w.deployments.Expect(kept.Name(), untouched(kept))
 }
 
 func TestExternalRuntimeAndPlainCRDs(t *testing.T) {

@@ -24,6 +24,11 @@ func (r *revisions) retire(ctx context.Context, rev pkgv1.PackageRevision) error
 	if err := r.stop(ctx, rev); err != nil {
 		return err
 	}
+	if rev.GetAnnotations()[annotationEstablished] != "" {
+		if err := steady.Edit(ctx, r.Env, rev, func(rev pkgv1.PackageRevision) { annotate(rev, annotationEstablished, retired) }); err != nil {
+			return err
+		}
+	}
 	// A successor takes over the Lock entry and each object in one write. Letting
 	// go first would take two, and have dependants miss the package in between.
 	if !r.awaitsSuccessor(ctx, rev) {
@@ -32,7 +37,7 @@ func (r *revisions) retire(ctx context.Context, rev pkgv1.PackageRevision) error
 		}
 	}
 	steady.Unset(rev, xpv2.TypeSynced)
-	if len(rev.GetObjects()) > 0 || wasHealthy(rev) {
+	if len(rev.GetObjects()) > 0 || rev.GetAnnotations()[annotationEstablished] != "" {
 		steady.Set(rev, pkgv1.RevisionHealthy())
 	}
 	if r.deploys(r.kind) {

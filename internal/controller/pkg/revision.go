@@ -33,6 +33,8 @@ const (
 	// we left them. While it holds, the package's content is not needed, so a new
 	// pod with an empty cache asks no registry.
 	annotationEstablished = "crossplane.io/stillplane-established"
+	// retired is its value once the revision has been inactive.
+	retired = "retired"
 
 	// typeCached is False while the package cache cannot be written.
 	typeCached xpv2.ConditionType = "Cached"
@@ -96,7 +98,9 @@ func (r *revisions) forget(_ context.Context, name string) error {
 // install joins the Lock and establishes the package's objects.
 func (p *pass) install(ctx context.Context, unserved error) error {
 	if unserved != nil && wasHealthy(p.rev) {
-		return nil // Without the webhooks' address, nothing can be compared.
+		// Without the webhooks' address, nothing can be compared. run reports why.
+		steady.Set(p.rev, pkgv1.RevisionHealthy())
+		return nil
 	}
 	e := p.establisher()
 	intact, err := p.intact(ctx, e)
@@ -165,7 +169,7 @@ func (p *pass) fingerprint(e *establisher) string {
 // intact reports whether everything is as it was last established.
 func (p *pass) intact(ctx context.Context, e *establisher) (bool, error) {
 	recorded := p.rev.GetAnnotations()[annotationEstablished]
-	if recorded == "" {
+	if recorded == "" || recorded == retired {
 		return false, nil
 	}
 	if err := e.survey(ctx, p.rev.GetObjects()); err != nil {
@@ -286,13 +290,14 @@ func (p *pass) unhealthy(reason string, err error) error {
 	return steady.Because(reason, err)
 }
 
-// wasHealthy also reads the one condition of Crossplane v1.20.
+// wasHealthy reports whether a revision has its objects, as far as is known. It
+// also reads the one condition of Crossplane v1.20.
 func wasHealthy(rev pkgv1.PackageRevision) bool {
 	c := rev.GetCondition(pkgv1.TypeRevisionHealthy)
 	if c.Reason == "" {
 		c = rev.GetCondition(pkgv1.TypeHealthy)
 	}
-	return c.Status == corev1.ConditionTrue
+	return c.Status == corev1.ConditionTrue && rev.GetAnnotations()[annotationEstablished] != retired
 }
 
 func safeStart(rev pkgv1.PackageRevision) bool {

@@ -71,6 +71,9 @@ func (p *pass) run(ctx context.Context, unserved error, installed bool) error {
 	if err == nil {
 		live, err = p.deployment(ctx)
 	}
+	if err == nil && p.recorded().template == "" {
+		err = p.adopt(ctx, live)
+	}
 	// With the registry down, only what ran before may be started again.
 	vouched := wasHealthy(p.rev) && live == nil && p.rev.GetResolvedSource() == p.src.Resolved && p.src.Verification == nil
 	if err == nil && (installed || vouched) {
@@ -107,10 +110,28 @@ func (p *pass) find(ctx context.Context, want, live client.Object) (bool, error)
 	return err == nil, client.IgnoreNotFound(err)
 }
 
+func (p *pass) inputs() runtimeRecord {
+	return runtimeRecord{template: steady.Digest(p.workload.Deployment().Spec.Template), config: steady.Digest(p.workload.Config), certificates: p.certificates}
+}
+
+// adopt makes the first record. It comes before any Deployment of ours, so one
+// that exists already is Crossplane's.
+func (p *pass) adopt(ctx context.Context, live *appsv1.Deployment) error {
+	first := p.inputs()
+	if live != nil && metav1.IsControlledBy(live, p.rev) {
+		first.kept = steady.Digest(live.Spec.Template)
+	}
+	return p.record(ctx, first)
+}
+
+func (p *pass) record(ctx context.Context, r runtimeRecord) error {
+	return steady.Edit(ctx, p.Env, p.rev, func(rev pkgv1.PackageRevision) { annotate(rev, annotationRuntime, r.String()) })
+}
+
 func (p *pass) deploy(ctx context.Context, live *appsv1.Deployment) (*appsv1.Deployment, error) {
 	want := p.workload.Deployment()
 	last := p.recorded()
-	next := runtimeRecord{template: steady.Digest(want.Spec.Template), config: steady.Digest(p.workload.Config), certificates: p.certificates}
+	next := p.inputs()
 	if err := p.account(ctx, want.Spec.Template.Spec.ServiceAccountName); err != nil {
 		return nil, err
 	}
@@ -120,7 +141,7 @@ func (p *pass) deploy(ctx context.Context, live *appsv1.Deployment) (*appsv1.Dep
 	}
 	// A pod template that Crossplane wrote stays until what feeds it changes, or
 	// someone edits it. Releases differ in it, and any change restarts the pods.
-	if mine && last.template == "" && !covers(live.Spec.Template, want.Spec.Template) || mine && last.template == next.template && last.kept == steady.Digest(live.Spec.Template) {
+	if mine && last.template == next.template && last.kept == steady.Digest(live.Spec.Template) {
 		want.Spec.Template, want.Spec.Selector, next.kept = live.Spec.Template, live.Spec.Selector, steady.Digest(live.Spec.Template)
 	}
 
@@ -133,9 +154,9 @@ func (p *pass) deploy(ctx context.Context, live *appsv1.Deployment) (*appsv1.Dep
 		}
 		live = nil
 	}
-	stale := last.template != "" && (last.template != next.template || last.config != next.config || last.kept != next.kept)
+	stale := last.template != next.template || last.config != next.config || last.kept != next.kept
 	live, err := p.putDeployment(ctx, want, live, stale)
-	if err == nil && mine && last.certificates != "" && last.certificates != next.certificates {
+	if err == nil && mine && last.certificates != next.certificates {
 		err = p.restart(ctx, live)
 	}
 	if err != nil {
@@ -144,7 +165,7 @@ func (p *pass) deploy(ctx context.Context, live *appsv1.Deployment) (*appsv1.Dep
 	if err := p.removeDeployments(ctx, p.rev, want.Name); err != nil {
 		return nil, err
 	}
-	return live, steady.Edit(ctx, p.Env, p.rev, func(rev pkgv1.PackageRevision) { annotate(rev, annotationRuntime, next.String()) })
+	return live, p.record(ctx, next)
 }
 
 func (p *pass) putDeployment(ctx context.Context, want, live *appsv1.Deployment, stale bool) (*appsv1.Deployment, error) {
