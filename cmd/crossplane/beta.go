@@ -1,5 +1,6 @@
 package main
 
 type betaCmd struct {
-	Render renderCmd `cmd:"" help:"Print what a Composition makes of an XR, without a cluster."`
+	Render  renderCmd  `cmd:"" help:"Print what a Composition makes of an XR, without a cluster."`
+	Explain explainCmd `cmd:"" help:"Say why an XR is not ready, and why it keeps changing."`
 }

@@ -1,6 +1,7 @@
 package spin
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -16,6 +17,7 @@ const (
 	// maxReported is the most episodes that a summary spells out.
 	maxReported = 5
 
+	thisXR     = "this XR"
 	unreported = "And %d more; see this XR's events."
 )
 
@@ -32,6 +34,8 @@ type Diagnosis struct {
 	Resource string `json:"resource,omitempty"`
 	Kind     string `json:"kind,omitempty"`
 	Name     string `json:"name,omitempty"`
+	// Of names any other object that has the fields, such as "this claim".
+	Of string `json:"of,omitempty"`
 
 	Problem string `json:"problem"`
 	// Managers and Step are those that Problem names.
@@ -40,16 +44,19 @@ type Diagnosis struct {
 
 	Policy string                 `json:"policy"`
 	Action v1alpha1.DampingAction `json:"action"`
-	Fix    string                 `json:"fix"`
+	// Note is a further sentence, if any.
+	Note string `json:"note,omitempty"`
+	Fix  string `json:"fix"`
 }
 
 // String returns the message, which is one line.
 func (d Diagnosis) String() string {
-	subject := "this XR"
+	subject := cmp.Or(d.Of, thisXR)
 	if d.Kind != "" {
 		subject = fmt.Sprintf("resource %q (%s/%s)", d.Resource, d.Kind, d.Name)
 	}
-	line := fmt.Sprintf("%s on %s of %s: %s. Policy %q applies %s. Fix: %s.", d.Cause, d.FieldList(), subject, d.Problem, d.Policy, d.Action, d.Fix)
+	line := fmt.Sprintf("%s on %s of %s: %s. Policy %q applies %s. %s.",
+		d.Cause, d.FieldList(), subject, d.Problem, d.Policy, d.Action, strings.TrimSpace(d.Note+" Fix: "+d.Fix))
 	return strings.ReplaceAll(line, "\n", " ") // A map's key may hold anything.
 }
 
@@ -90,8 +97,8 @@ const quoted = `"(?:[^"\\]|\\.)*"`
 
 var (
 	quotedText = regexp.MustCompile(quoted)
-	message    = regexp.MustCompile(`^(\w+) on (.+?)(?: and (\d+) more)? of (?:this XR|resource (` + quoted + `) \(([^/]+)/(.*?)\)): ` +
-		`(.+)\. Policy (` + quoted + `) applies (\w+)\. Fix: (.+)\.$`)
+	message    = regexp.MustCompile(`^(\w+) on (.+?)(?: and (\d+) more)? of (?:((?:this|its) [\w ]+)|resource (` + quoted + `) \(([^/]+)/(.*?)\)): ` +
+		`(.+)\. Policy (` + quoted + `) applies (\w+)\. (?:(.+) )?Fix: (.+)\.$`)
 )
 
 // ParseSummary undoes Summarize.
@@ -110,8 +117,11 @@ func ParseSummary(text string) Summary {
 
 func parseDiagnosis(m []string) Diagnosis {
 	d := Diagnosis{
-		Cause: Cause(m[1]), Fields: strings.Split(m[2], ", "), Resource: unquote(m[4]), Kind: m[5], Name: m[6],
-		Problem: m[7], Policy: unquote(m[8]), Action: v1alpha1.DampingAction(m[9]), Fix: m[10],
+		Cause: Cause(m[1]), Fields: strings.Split(m[2], ", "), Resource: unquote(m[5]), Kind: m[6], Name: m[7],
+		Problem: m[8], Policy: unquote(m[9]), Action: v1alpha1.DampingAction(m[10]), Note: m[11], Fix: m[12],
+	}
+	if m[4] != thisXR {
+		d.Of = m[4]
 	}
 	d.MoreFields, _ = strconv.Atoi(m[3]) // None is zero.
 	for _, name := range quotedText.FindAllString(d.Problem, -1) {

@@ -16,6 +16,8 @@ func TestMessageRoundTrips(t *testing.T) {
 		{Cause: Fight, Fields: []string{PathExistence}, Resource: awkward, Kind: "ClusterRole", Name: "system:a"},
 		{Cause: Fight, Fields: []string{"spec.crossplane.resourceRefs"}, Managers: []string{awkward, "argocd"}},
 		{Cause: UnstableOutput, Fields: []string{"a", "ports[port=53,protocol=UDP].b", "metadata.labels[a.io/b]"}, MoreFields: 7, Step: awkward},
+		{Cause: Fight, Fields: []string{"spec.resourceRef"}, Of: "this claim", Note: `Its other fields are written by ["argocd"].`},
+		{Cause: Fight, Fields: []string{"data.key"}, Of: "its connection secret"},
 		{Cause: Oscillation, Fields: []string{PathNames}},
 		{Cause: Runaway, Fields: []string{"status.count"}, Step: "render"},
 	} {

@@ -71,8 +71,11 @@ func (p *Pass) report(w Write, findings []finding) Record {
 		step = w.Author(lead.Change)
 	}
 	d := Diagnosis{Cause: lead.cause, Fields: paths, Policy: lead.policy.name, Action: r.Action}
-	if w.Subject.Part == PartResource {
+	switch w.Subject.Part {
+	case PartResource:
 		d.Resource, d.Kind, d.Name = w.Subject.Name, w.Object.GetKind(), w.Object.GetName()
+	case PartSecret:
+		d.Of = "its connection secret"
 	}
 	d.Problem, d.Fix = diagnosis(lead, managers, step)
 	r.Message = d.String()

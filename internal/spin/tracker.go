@@ -21,6 +21,8 @@ const (
 	PartStatus    Part = "status"    // The XR's status.
 	PartRefs      Part = "refs"      // The XR's resourceRefs.
 	PartSelection Part = "selection" // The XR's finalizer, label, Composition and revision.
+	PartSecret    Part = "secret"    // The XR's connection Secret.
+	PartSpec      Part = "spec"      // What patches set in the XR's spec and metadata.
 )
 
 // A Subject is something with a history of its own.

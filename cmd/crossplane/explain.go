@@ -1,0 +1,146 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"time"
+
+	"golang.org/x/term"
+	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/yaml"
+
+	"github.com/stillplane/stillplane/internal/explain"
+)
+
+type explainCmd struct {
+	Object []string `arg:"" help:"A claim, an XR or a composed resource, as KIND/NAME or KIND NAME. With none, list the damped XRs." optional:""`
+
+	Namespace     string        `help:"The object's namespace; by default the context's. A list covers all unless this is set." short:"n"`
+	AllNamespaces bool          `help:"List all namespaces, which is the default." short:"A"`
+	Context       string        `help:"The kubeconfig context to use."`
+	Kubeconfig    string        `help:"The kubeconfig file; by default as for kubectl."`
+	Output        string        `default:"text" enum:"text,json,yaml" help:"The format: ${enum}." short:"o"`
+	Watch         time.Duration `help:"First watch for this long, such as 30s, and show what changes. Ctrl-C ends it early." placeholder:"DURATION" short:"w"`
+	Timeout       time.Duration `default:"1m" help:"Give up after this long, not counting --watch."`
+
+	kind, name string
+}
+
+// Validate is called by kong.
+func (c *explainCmd) Validate() error {
+	if len(c.Object) == 0 {
+		if c.Watch != 0 {
+			return errors.New("--watch needs a KIND/NAME")
+		}
+		return nil
+	}
+	parts := strings.Split(strings.Join(c.Object, "/"), "/")
+	switch {
+	case len(parts) != 2 || parts[0] == "" || parts[1] == "":
+		return fmt.Errorf("expected one object as KIND/NAME, not %q", strings.Join(c.Object, " "))
+	case c.Watch < 0:
+		return errors.New("--watch must not be negative")
+	case c.AllNamespaces:
+		return errors.New("--all-namespaces cannot go with a name")
+	}
+	c.kind, c.name = parts[0], parts[1]
+	return nil
+}
+
+func (c *explainCmd) Run() error {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = c.Kubeconfig
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: c.Context}
+	overrides.Context.Namespace = c.Namespace
+	kubeconfig := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
+	config, err := kubeconfig.ClientConfig()
+	if clientcmd.IsEmptyConfig(err) {
+		return errors.New("no cluster is configured; set KUBECONFIG or pass --kubeconfig")
+	}
+	if err != nil {
+		return fmt.Errorf("cannot load the kubeconfig: %w", err)
+	}
+	namespace, _, err := kubeconfig.Namespace()
+	if err != nil {
+		return fmt.Errorf("cannot load the kubeconfig: %w", err)
+	}
+
+	ctx := context.Background()
+	if c.Timeout > 0 {
+		var cancel context.CancelFunc
+		config.Timeout = c.Timeout + c.Watch
+		ctx, cancel = withTimeoutFlag(ctx, config.Timeout)
+		defer cancel()
+	}
+	cluster, err := explain.Connect(config)
+	if err != nil {
+		return err
+	}
+	printer := &explain.Printer{
+		Watched: c.Watch > 0,
+		Colour:  term.IsTerminal(int(os.Stdout.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb",
+	}
+	if c.name == "" {
+		return c.list(ctx, cluster, printer)
+	}
+	return c.tree(ctx, cluster, printer, namespace)
+}
+
+func (c *explainCmd) tree(ctx context.Context, cluster *explain.Cluster, printer *explain.Printer, namespace string) error {
+	ref, err := cluster.Resolve(c.kind, namespace, c.name)
+	if err != nil {
+		return err
+	}
+	var interrupted <-chan struct{}
+	if c.Watch > 0 {
+		signals, restore := signal.NotifyContext(ctx, os.Interrupt)
+		defer restore()
+		context.AfterFunc(signals, restore) // A second Ctrl-C ends the process.
+		if interrupted = signals.Done(); term.IsTerminal(int(os.Stderr.Fd())) {
+			fmt.Fprintf(os.Stderr, "Watching for %s...\n", c.Watch)
+		}
+	}
+	root, err := cluster.Explain(ctx, ref, c.Watch, interrupted)
+	if err != nil {
+		return err
+	}
+	return c.print(root, printer.Tree(root))
+}
+
+// list prints what it could read, even if that is not all.
+func (c *explainCmd) list(ctx context.Context, cluster *explain.Cluster, printer *explain.Printer) error {
+	if c.AllNamespaces {
+		c.Namespace = ""
+	}
+	all, err := cluster.List(ctx, c.Namespace)
+	if len(all) > 0 || c.Output != "text" {
+		return errors.Join(err, c.print(all, printer.Table(all, time.Now())))
+	}
+	if err == nil {
+		fmt.Fprintln(os.Stderr, "No XR is damped.")
+	}
+	return err
+}
+
+func (c *explainCmd) print(v any, text string) (err error) {
+	out := []byte(text)
+	switch c.Output {
+	case "json":
+		out, err = json.MarshalIndent(v, "", "  ")
+		out = append(out, '\n')
+	case "yaml":
+		out, err = yaml.Marshal(v)
+	}
+	if err == nil {
+		_, err = os.Stdout.Write(out)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot print: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,131 @@
+// Package explain says why an XR is not ready and why it keeps changing. It
+// only reads, and only through the Kubernetes API.
+package explain
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/discovery/cached/memory"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/restmapper"
+
+	"github.com/stillplane/stillplane/internal/compose"
+)
+
+// parallelReads is the most requests in flight for one list of things to read.
+const parallelReads = 8
+
+// A Cluster is the API server, as one user sees it.
+type Cluster struct {
+	client    dynamic.Interface
+	discovery discovery.DiscoveryInterface
+	mapper    meta.RESTMapper
+}
+
+// Connect reads which kinds the API server has.
+func Connect(config *rest.Config) (*Cluster, error) {
+	config = rest.CopyConfig(config)
+	config.QPS, config.Burst, config.WarningHandler = 200, 400, rest.NoWarnings{}
+	client, err := dynamic.NewForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use the kubeconfig: %w", err)
+	}
+	live, err := discovery.NewDiscoveryClientForConfig(config)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use the kubeconfig: %w", err)
+	}
+	cached := memory.NewMemCacheClient(live)
+	groups, err := restmapper.GetAPIGroupResources(cached)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the API server's kinds: %w", err)
+	}
+	mapper := restmapper.NewShortcutExpander(restmapper.NewDiscoveryRESTMapper(groups), cached, nil)
+	return &Cluster{client: client, discovery: cached, mapper: mapper}, nil
+}
+
+// Resolve finds the object that a user names. As for kubectl, the kind may be
+// singular, plural or short, with or without its version and group.
+func (c *Cluster) Resolve(kind, namespace, name string) (compose.Ref, error) {
+	versioned, partial := schema.ParseResourceArg(strings.ToLower(kind))
+	if versioned != nil {
+		if gvk, err := c.mapper.KindFor(*versioned); err == nil {
+			return refOf(gvk, namespace, name), nil
+		}
+	}
+	gvk, err := c.mapper.KindFor(partial.WithVersion(""))
+	if meta.IsNoMatchError(err) {
+		return compose.Ref{}, fmt.Errorf("the API server has no kind %q; kubectl api-resources lists those it has", kind)
+	}
+	if err != nil {
+		return compose.Ref{}, fmt.Errorf("cannot resolve kind %q: %w", kind, err)
+	}
+	return refOf(gvk, namespace, name), nil
+}
+
+func refOf(gvk schema.GroupVersionKind, namespace, name string) compose.Ref {
+	return compose.Ref{APIVersion: gvk.GroupVersion().String(), Kind: gvk.Kind, Namespace: namespace, Name: name}
+}
+
+// resource returns the client for a reference, in another version if its own is gone.
+func (c *Cluster) resource(ref compose.Ref) (dynamic.ResourceInterface, error) {
+	gvk := ref.GVK()
+	m, err := c.mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
+	if meta.IsNoMatchError(err) {
+		m, err = c.mapper.RESTMapping(gvk.GroupKind())
+	}
+	if err != nil {
+		return nil, err
+	}
+	if m.Scope.Name() == meta.RESTScopeNameRoot {
+		return c.client.Resource(m.Resource), nil
+	}
+	return c.client.Resource(m.Resource).Namespace(ref.Namespace), nil
+}
+
+func (c *Cluster) get(ctx context.Context, ref compose.Ref) (*unstructured.Unstructured, error) {
+	client, err := c.resource(ref)
+	if err != nil {
+		return nil, err
+	}
+	return client.Get(ctx, ref.Name, metav1.GetOptions{})
+}
+
+// lastWarning returns the text of an object's latest Warning. Events only add
+// detail, so a user who may not read them gets none, and no error.
+func (c *Cluster) lastWarning(ctx context.Context, o *unstructured.Unstructured) string {
+	namespace := o.GetNamespace()
+	if namespace == "" {
+		namespace = metav1.NamespaceDefault
+	}
+	events, err := c.client.Resource(schema.GroupVersionResource{Version: "v1", Resource: "events"}).Namespace(namespace).
+		List(ctx, metav1.ListOptions{FieldSelector: "type=Warning,involvedObject.uid=" + string(o.GetUID())})
+	if err != nil {
+		return ""
+	}
+	var latest, warning string
+	for _, e := range events.Items {
+		// RFC 3339 times in UTC sort as text.
+		if at := max(text(&e, "lastTimestamp"), text(&e, "eventTime"), text(&e, "series", "lastObservedTime")); at >= latest {
+			latest, warning = at, text(&e, "reason")+": "+text(&e, "message")
+		}
+	}
+	return warning
+}
+
+func field(o *unstructured.Unstructured, path ...string) any {
+	v, _, _ := unstructured.NestedFieldNoCopy(o.Object, path...)
+	return v
+}
+
+func text(o *unstructured.Unstructured, path ...string) string {
+	s, _ := field(o, path...).(string)
+	return s
+}

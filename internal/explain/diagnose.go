@@ -1,0 +1,245 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	xpmeta "github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+
+	"github.com/stillplane/stillplane/apis/apiextensions/v1alpha1"
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/spin"
+)
+
+// A Blocker is something wrong with an object itself, and not with one below it.
+type Blocker struct {
+	Reason  string `json:"reason"`
+	Message string `json:"message,omitempty"`
+	Fix     string `json:"fix,omitempty"`
+
+	// vague is set if the object's events may say more.
+	vague bool
+}
+
+func (n *Node) condition(t corev2.ConditionType) corev2.Condition {
+	if n.object != nil {
+		for _, c := range apply.Conditions(n.object) {
+			if c.Type == t {
+				return c
+			}
+		}
+	}
+	return corev2.Condition{}
+}
+
+// kubectl returns a command that acts on the node's object.
+func (n *Node) kubectl(verb string) string {
+	kind := strings.ToLower(n.ref().GVK().GroupKind().String())
+	if n.Namespace == "" {
+		return fmt.Sprintf("kubectl %s %s/%s", verb, kind, n.Name)
+	}
+	return fmt.Sprintf("kubectl %s -n %s %s/%s", verb, n.Namespace, kind, n.Name)
+}
+
+// troubled reports whether anything at or below a node blocks it.
+func (n *Node) troubled() bool {
+	return len(n.Blockers) > 0 || slices.ContainsFunc(n.Children, (*Node).troubled)
+}
+
+// diagnose fills in the blockers and the spin of a whole tree.
+func diagnose(n *Node) {
+	for _, child := range n.Children {
+		diagnose(child)
+	}
+	if n.object == nil {
+		n.Blockers = []Blocker{unreadable(n)}
+		return
+	}
+	n.Blockers = n.lifecycle()
+	if n.Role == RoleResource {
+		n.Blockers = append(n.Blockers, n.failures()...)
+		return
+	}
+	n.blameUnready()
+	n.Blockers = append(n.Blockers, n.compositeFailures()...)
+	n.placeSpin()
+}
+
+func unreadable(n *Node) Blocker {
+	switch {
+	case meta.IsNoMatchError(n.err):
+		return Blocker{Reason: "UnknownKind", Message: n.err.Error(), Fix: "install or activate the provider or CRD that defines it"}
+	case apierrors.IsNotFound(n.err):
+		return Blocker{Reason: "Missing", Message: "it is referred to, but does not exist", Fix: "if this lasts, the error or spin of the object above says why it is not created"}
+	case apierrors.IsForbidden(n.err):
+		return Blocker{Reason: "Unreadable", Message: n.err.Error(), Fix: "ask for the right to get it; its state is unknown until then"}
+	}
+	return Blocker{Reason: "Unreadable", Message: n.err.Error()}
+}
+
+func (n *Node) lifecycle() []Blocker {
+	var blockers []Blocker
+	if xpmeta.IsPaused(n.object) {
+		blockers = append(blockers, Blocker{Reason: "Paused", Message: "it is not reconciled", Fix: n.kubectl("annotate") + " " + xpmeta.AnnotationKeyReconciliationPaused + "-"})
+	}
+	if xpmeta.WasDeleted(n.object) {
+		blockers = append(blockers, Blocker{
+			Reason: "Deleting", Message: "it waits for the finalizers " + strings.Join(n.object.GetFinalizers(), ", "),
+			Fix: "check that their controllers are running, and that nothing still uses it", vague: true,
+		})
+	}
+	return blockers
+}
+
+func blockerOf(c corev2.Condition, fix string) Blocker {
+	reason := fmt.Sprintf("%s=%s", c.Type, c.Status)
+	if c.Reason != "" {
+		reason += fmt.Sprintf(" (%s)", c.Reason)
+	}
+	return Blocker{Reason: reason, Message: c.Message, Fix: fix, vague: c.Message == ""}
+}
+
+// The conditions with which providers and Kubernetes' own kinds report trouble.
+var (
+	shouldHold = []corev2.ConditionType{"Synced", "LastAsyncOperation", "Ready", "Available", "Progressing", "Healthy"}
+	shouldNot  = []corev2.ConditionType{"Failed", "ReplicaFailure", "Stalled", "Degraded"}
+)
+
+// failures returns what a resource's own conditions say against it.
+func (n *Node) failures() []Blocker {
+	var told, untold []Blocker
+	for _, t := range slices.Concat(shouldHold, shouldNot) {
+		c := n.condition(t)
+		if c.Status == "" || (c.Status == corev1.ConditionTrue) == slices.Contains(shouldHold, t) || c.Reason == corev2.ReasonReconcilePaused {
+			continue
+		}
+		// A Flux object that is at rest has Progressing=False.
+		if t == "Progressing" && n.Ready != "" {
+			continue
+		}
+		if c.Message == "" {
+			untold = append(untold, blockerOf(c, "wait for its controller; if nothing moves, see "+n.kubectl("describe")))
+		} else if !slices.ContainsFunc(told, func(b Blocker) bool { return b.Message == c.Message }) {
+			told = append(told, blockerOf(c, ""))
+		}
+	}
+	if len(told) == 0 {
+		return untold[:min(len(untold), 1)]
+	}
+	told[len(told)-1].Fix = "this is its own controller's report: correct the cause, in the XR or Composition if it lies in the spec; see " + n.kubectl("describe")
+	return told
+}
+
+var unreadyList = regexp.MustCompile(`^Unready resources: (.*?)(?:, and \d+ more)?$`)
+
+// blameUnready gives a blocker to each resource that an XR waits for, and that
+// does not itself say why.
+func (n *Node) blameUnready() {
+	m := unreadyList.FindStringSubmatch(n.condition(corev2.TypeReady).Message)
+	if m == nil {
+		return
+	}
+	keys := strings.Split(strings.Replace(m[1], ", and ", ", ", 1), ", ")
+	for _, child := range n.Children {
+		if child.troubled() || !slices.Contains(keys, child.Key) {
+			continue
+		}
+		b := Blocker{
+			Reason: "NotMarkedReady", Message: "it is Ready, but the Composition does not count it as ready",
+			Fix: "end the pipeline with function-auto-ready, or correct the resource's readiness check",
+		}
+		if child.Ready == "" {
+			b.Message, b.vague = "it has no Ready condition, and the Composition does not mark it ready", true
+			b.Fix = "if its kind reports readiness, check that its controller is running; if not, have the Composition mark it ready"
+		}
+		child.Blockers = append(child.Blockers, b)
+	}
+}
+
+// fixes are for errors of core, by a text that they hold. The first match wins.
+var fixes = []struct{ text, fix string }{
+	{"is not allowed to", "give Crossplane the ClusterRole that the message describes"},
+	{"already controlled by", "compose the object in one XR only, or give it another name"},
+	{"fatal result", "the function refused this XR: correct the XR or the step's input, and try it with crossplane render"},
+	{"Unsynced resources", "correct that resource in the Composition; crossplane render shows what is sent"},
+	{"CompositionRevision", "see kubectl describe compositionrevisions, and correct the Composition"},
+	{"unction", "see kubectl get functions, and the log of that function's pod"},
+	{"omposition", "see kubectl get compositions: one must be for this kind, and match the XR's reference or selector"},
+}
+
+// compositeFailures returns what is wrong with a claim or an XR that nothing
+// below it accounts for.
+func (n *Node) compositeFailures() []Blocker {
+	synced, ready := n.condition(corev2.TypeSynced), n.condition(corev2.TypeReady)
+	switch {
+	case len(n.Blockers) > 0 && synced.Reason != corev2.ReasonReconcileError:
+		return nil
+	case synced.Status == corev1.ConditionFalse:
+		fix := "see " + n.kubectl("describe")
+		if i := slices.IndexFunc(fixes, func(f struct{ text, fix string }) bool { return strings.Contains(synced.Message, f.text) }); i >= 0 {
+			fix = fixes[i].fix
+		}
+		return []Blocker{blockerOf(synced, fix)}
+	case synced.Status == "" || synced.ObservedGeneration != 0 && synced.ObservedGeneration < n.object.GetGeneration():
+		return []Blocker{{Reason: "NotReconciled", Message: "Crossplane has not reported on its present spec", Fix: "if this lasts, check that Crossplane is running", vague: true}}
+	case ready.Status == corev1.ConditionTrue || slices.ContainsFunc(n.Children, (*Node).troubled):
+		return nil
+	}
+	ready.Type, ready.Status = corev2.TypeReady, cmp.Or(ready.Status, corev1.ConditionUnknown)
+	return []Blocker{blockerOf(ready, "no resource is at fault, so the pipeline holds it back; see its conditions and events with "+n.kubectl("describe"))}
+}
+
+// episodes returns what the Responsive condition of an XR or a claim reports.
+func (n *Node) episodes() (s spin.Summary, damped bool) {
+	c := n.condition(xpv1.TypeResponsive)
+	if c.Status != corev1.ConditionFalse {
+		return s, false
+	}
+	return spin.ParseSummary(c.Message), true
+}
+
+// placeSpin puts each of an XR's episodes beside the object that spins.
+func (n *Node) placeSpin() {
+	s, _ := n.episodes()
+	for _, d := range s.Diagnoses {
+		at := n
+		if i := slices.IndexFunc(n.Children, func(c *Node) bool { return c.Kind == d.Kind && c.Name == d.Name }); i >= 0 {
+			at = n.Children[i]
+		}
+		at.Spin = append(at.Spin, Spin{Diagnosis: d, YieldPolicy: yieldPolicy(d, n.Composition)})
+	}
+	if s.More > 0 {
+		s.Foreign = append(s.Foreign, fmt.Sprintf("%d more resources spin", s.More))
+	}
+	for _, line := range s.Foreign {
+		n.Spin = append(n.Spin, Spin{Diagnosis: spin.Diagnosis{Problem: line, Fix: "see the events in " + n.kubectl("describe")}})
+	}
+}
+
+var notInName = regexp.MustCompile(`[^a-z0-9]+`)
+
+func yieldPolicy(d spin.Diagnosis, composition string) string {
+	if d.Cause != spin.Fight || d.Kind == "" || d.Action == v1alpha1.ActionYield || strings.HasPrefix(d.Fields[0], "(") {
+		return ""
+	}
+	name := strings.Trim(notInName.ReplaceAllString(strings.ToLower("yield-"+composition+"-"+d.Resource), "-"), "-")
+	return fmt.Sprintf(`apiVersion: %s
+kind: DampingPolicy
+metadata: {name: %s}
+spec:
+  priority: 100
+  action: Yield
+  match: >-
+    composition.name == %s && resource.key == %s &&
+    spin.cause == "Fight" && %s in spin.fields
+`, v1alpha1.SchemeGroupVersion, name, strconv.Quote(composition), strconv.Quote(d.Resource), strconv.Quote(d.Fields[0]))
+}

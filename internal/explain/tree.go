@@ -1,0 +1,207 @@
+package explain
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
+	"golang.org/x/sync/errgroup"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/spin"
+)
+
+// A Role is what an object is to Crossplane.
+type Role string
+
+// The roles.
+const (
+	RoleClaim    Role = "Claim"
+	RoleXR       Role = "XR"
+	RoleResource Role = "Resource"
+)
+
+// A Node is one object, with all that it composes.
+type Node struct {
+	Role       Role   `json:"role"`
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	Namespace  string `json:"namespace,omitempty"`
+	Name       string `json:"name"`
+
+	// Key is the composition resource name.
+	Key         string `json:"key,omitempty"`
+	Composition string `json:"composition,omitempty"`
+
+	// These are the statuses of the conditions, or empty for none.
+	Ready  string `json:"ready,omitempty"`
+	Synced string `json:"synced,omitempty"`
+
+	Blockers []Blocker `json:"blockers,omitempty"`
+	Spin     []Spin    `json:"spin,omitempty"`
+	Activity *Activity `json:"activity,omitempty"`
+	Children []*Node   `json:"children,omitempty"`
+
+	// object is nil if reading it failed with err.
+	object *unstructured.Unstructured
+	err    error
+}
+
+// A Spin is an episode that an XR reports.
+type Spin struct {
+	spin.Diagnosis
+
+	// YieldPolicy is a DampingPolicy, as YAML, that would give up a Fight.
+	YieldPolicy string `json:"yieldPolicy,omitempty"`
+}
+
+func (n *Node) ref() compose.Ref {
+	return compose.Ref{APIVersion: n.APIVersion, Kind: n.Kind, Namespace: n.Namespace, Name: n.Name}
+}
+
+func (n *Node) walk(visit func(*Node)) {
+	visit(n)
+	for _, child := range n.Children {
+		child.walk(visit)
+	}
+}
+
+// Explain returns the tree that an object heads or belongs to. If watch is not
+// zero, it first spends that long, or until stop is closed, noting what changes.
+func (c *Cluster) Explain(ctx context.Context, ref compose.Ref, watch time.Duration, stop <-chan struct{}) (*Node, error) {
+	o, err := c.get(ctx, ref)
+	if err != nil {
+		return nil, fmt.Errorf("cannot get %s %q: %w", ref.Kind, ref.Name, err)
+	}
+	o = c.head(ctx, o)
+	root, secrets := c.tree(ctx, compose.RefTo(o), o, nil), secrets{}
+	secrets.learnAll(root)
+
+	if watch > 0 {
+		r := c.record(ctx, root, secrets, watch, stop)
+		// An XR that was deleted meanwhile is shown as it was.
+		if o, err = c.get(ctx, root.ref()); err == nil {
+			root = c.tree(ctx, root.ref(), o, nil)
+			secrets.learnAll(root)
+		}
+		root.walk(func(n *Node) { n.Activity = r.activity(n) })
+	}
+
+	diagnose(root)
+	var vague []*Node
+	root.walk(func(n *Node) {
+		if slices.ContainsFunc(n.Blockers, func(b Blocker) bool { return b.vague }) {
+			vague = append(vague, n)
+		}
+	})
+	each(vague, func(_ int, n *Node) {
+		if warning := c.lastWarning(ctx, n.object); warning != "" {
+			n.Blockers = append(n.Blockers, Blocker{Reason: "LastWarning", Message: warning})
+		}
+	})
+	root.walk(func(n *Node) {
+		for i, b := range n.Blockers {
+			n.Blockers[i].Message = secrets.redact(b.Message)
+		}
+	})
+	return root, ctx.Err()
+}
+
+// head climbs from a resource to its XR, where its spin is reported, and from
+// an XR to its claim.
+func (c *Cluster) head(ctx context.Context, o *unstructured.Unstructured) *unstructured.Unstructured {
+	if owner := metav1.GetControllerOfNoCopy(o); owner != nil && roleOf(o) == RoleResource {
+		ref := compose.Ref{APIVersion: owner.APIVersion, Kind: owner.Kind, Namespace: o.GetNamespace(), Name: owner.Name}
+		if xr, err := c.get(ctx, ref); err == nil && roleOf(xr) == RoleXR {
+			o = xr
+		}
+	}
+	if ref := refAt(o, "claimRef"); ref.Name != "" && roleOf(o) == RoleXR {
+		if claim, err := c.get(ctx, ref); err == nil && refAt(claim, "resourceRef").Name == o.GetName() {
+			return claim
+		}
+	}
+	return o
+}
+
+func refAt(o *unstructured.Unstructured, name string) compose.Ref {
+	at := func(key string) string { return text(o, "spec", name, key) }
+	if at("apiVersion") == "" || at("kind") == "" {
+		return compose.Ref{}
+	}
+	return compose.Ref{APIVersion: at("apiVersion"), Kind: at("kind"), Namespace: at("namespace"), Name: at("name")}
+}
+
+// roleOf goes by an object's shape, since few users may read XRDs.
+func roleOf(o *unstructured.Unstructured) Role {
+	has := func(name string) bool { return field(o, "spec", name) != nil }
+	switch namespaced := o.GetNamespace() != ""; {
+	case has("crossplane") || has("resourceRefs") || slices.Contains(o.GetFinalizers(), "composite.apiextensions.crossplane.io"):
+		return RoleXR
+	case namespaced && (has("compositeDeletePolicy") || refAt(o, "resourceRef").Name != ""):
+		return RoleClaim
+	case has("compositionUpdatePolicy"):
+		return RoleXR
+	}
+	return RoleResource
+}
+
+func layoutOf(xr *unstructured.Unstructured) compose.Layout {
+	if field(xr, "spec", "crossplane") != nil {
+		return compose.Modern
+	}
+	return compose.Legacy
+}
+
+func newNode(o *unstructured.Unstructured) *Node {
+	n := &Node{
+		Role: roleOf(o), APIVersion: o.GetAPIVersion(), Kind: o.GetKind(), Namespace: o.GetNamespace(), Name: o.GetName(),
+		Key: xcrd.GetCompositionResourceName(o), object: o,
+	}
+	n.Ready, n.Synced = string(n.condition("Ready").Status), string(n.condition("Synced").Status)
+	if n.Role == RoleXR {
+		n.Composition = text(o, layoutOf(o).Path("compositionRef", "name")...)
+	}
+	return n
+}
+
+// tree reads an object, unless it is given, and all below it.
+func (c *Cluster) tree(ctx context.Context, ref compose.Ref, o *unstructured.Unstructured, above []types.UID) *Node {
+	if o == nil {
+		var err error
+		if o, err = c.get(ctx, ref); err != nil {
+			return &Node{Role: RoleResource, APIVersion: ref.APIVersion, Kind: ref.Kind, Namespace: ref.Namespace, Name: ref.Name, err: err}
+		}
+	}
+	n := newNode(o)
+	var refs []compose.Ref
+	switch {
+	case slices.Contains(above, o.GetUID()):
+		// Anyone may edit refs, so they can lead in a circle.
+	case n.Role == RoleXR:
+		refs = layoutOf(o).Refs(o)
+	case n.Role == RoleClaim:
+		refs = []compose.Ref{refAt(o, "resourceRef")}
+	}
+	refs = slices.DeleteFunc(refs, func(r compose.Ref) bool { return r.Name == "" })
+	above = append(slices.Clip(above), o.GetUID())
+	n.Children = make([]*Node, len(refs))
+	each(refs, func(i int, r compose.Ref) { n.Children[i] = c.tree(ctx, r, nil, above) })
+	slices.SortStableFunc(n.Children, func(a, b *Node) int { return cmp.Compare(a.Key, b.Key) })
+	return n
+}
+
+func each[T any](items []T, do func(int, T)) {
+	var g errgroup.Group
+	g.SetLimit(parallelReads)
+	for i, item := range items {
+		g.Go(func() error { do(i, item); return nil })
+	}
+	_ = g.Wait() // No goroutine returns an error.
+}
