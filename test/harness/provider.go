@@ -61,7 +61,9 @@ func (k Kind) Provide(decide func(Object) string) (stop func()) {
 		queue.Add(cache.NewObjectName(o.Str("metadata.namespace"), o.Name()).String())
 	})
 	var workers sync.WaitGroup
-	for range 4 {
+	// As many as core has. With fewer, the provider would lose the race for a busy
+	// API server, and answer a resource long after it appears.
+	for range 100 {
 		workers.Go(func() {
 			for key, done := queue.Get(); !done; key, done = queue.Get() {
 				item, _, _ := store.GetByKey(key) // An informer's store never fails.
