@@ -75,7 +75,7 @@ func (r *Request) readXR() error {
 func (r *Request) readComposition() error {
 	o := r.Composition
 	if o.GetKind() != xpv1.CompositionKind {
-		return o.Errorf(at("kind"), "%s is not a Composition; %s", o, argumentOrder)
+		return o.Errorf(at("kind"), "%s is not a Composition; check its kind, and that %s", o, argumentOrder)
 	}
 	if want := xpv1.SchemeGroupVersion.String(); o.GetAPIVersion() != want {
 		return o.Errorf(at("apiVersion"), "the Composition's apiVersion is %q; make it %s", o.GetAPIVersion(), want)

@@ -15,7 +15,7 @@ func TestBadInput(t *testing.T) {
 	// Each case writes one file, and has a pipeline that must not be reached.
 	for name, c := range map[string]struct{ arguments, file, text, want string }{
 		"swapped":              {"composition.yaml xr.yaml functions.yaml", "", "", `composition.yaml:2: Composition "main" is not a composite resource; the arguments are XR COMPOSITION FUNCTIONS`},
-		"swapped last two":     {"xr.yaml functions.yaml composition.yaml", "", "", `functions.yaml:3: Function "fn" is not a Composition; the arguments are`},
+		"swapped last two":     {"xr.yaml functions.yaml composition.yaml", "", "", `functions.yaml:3: Function "fn" is not a Composition; check its kind, and that the arguments are`},
 		"no functions":         {"xr.yaml composition.yaml", "", "", "composition.yaml:13: step \"one\" calls function \"fn\", but no Functions were given"},
 		"missing file":         {"FILES -o nowhere.yaml", "", "", "nowhere.yaml: no such file or directory; check the path"},
 		"directory":            {". composition.yaml functions.yaml", "", "", "this is a directory"},
@@ -49,6 +49,7 @@ func TestBadInput(t *testing.T) {
 		"XRD version":          {"FILES --xrd f", "f", edit(xrdFile("v2"), "name: v1", "name: v9"), `f:7: the XRD has no version "v1"`},
 		"no schemas":           {"FILES -s .", "", "", "the directory has no .json file"},
 		"no CRDs":              {"FILES --check-spin --crds xr.yaml", "", "", "xr.yaml: there is no CRD or XRD here"},
+		"empty context file":   {"FILES --context-files a=f", "f", "", "f: the file holds no value"},
 		"context":              {"FILES --context-values a={", "", "", "--context-values a"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 )
 
 // BenchmarkRender50 times whole commands against a function that is running.
@@ -17,11 +18,15 @@ func BenchmarkRender50(b *testing.B) {
 
 	measure := func(b *testing.B, program, arguments string) {
 		p := newProject(b, func(c *call) { c.rsp = answer })
+		var cpu time.Duration
 		for b.Loop() {
-			if n := strings.Count(p.command(program, arguments).output(), "\nkind: Widget\n"); n != 50 {
+			in := p.command(program, arguments)
+			if n := strings.Count(in.output(), "\nkind: Widget\n"); n != 50 {
 				b.Fatalf("%d resources were printed", n)
 			}
+			cpu += in.cmd.ProcessState.UserTime() + in.cmd.ProcessState.SystemTime()
 		}
+		b.ReportMetric(cpu.Seconds()*1000/float64(b.N), "cpu-ms/op")
 	}
 	b.Run("classic/stillplane", func(b *testing.B) { measure(b, binary, "render FILES") })
 	b.Run("classic/crossplane", func(b *testing.B) { measure(b, peer(b, "CROSSPLANE_CLASSIC_CLI"), "render FILES") })

@@ -29,6 +29,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/static"
 	"github.com/google/go-containerregistry/pkg/v1/types"
+	"golang.org/x/sys/unix"
 
 	h "github.com/stillplane/stillplane/test/harness"
 )
@@ -214,4 +215,28 @@ func TestProcessEndsWithRender(t *testing.T) {
 func TestEngineImageRunsWithoutDocker(t *testing.T) {
 	p := isolatingProject(t, everything)
 	p.equal(p.run("composition render FILES -rc --crossplane-image "+p.push(imageOf(binary)).ref).output(), p.golden("current.yaml"))
+}
+
+func TestPullShowsProgressOnlyOnATerminal(t *testing.T) {
+	p := isolatingProject(t)
+	p.write("functions.yaml", functionDocument("fn", p.push(probeImage()).ref, "runtime: Process"))
+	p.equal(p.run("render FILES").exits(0).stderr.String(), "")
+	p.must(os.RemoveAll(p.path("cache")))
+
+	screen, err := os.OpenFile("/dev/ptmx", os.O_RDWR, 0)
+	p.must(err)
+	p.must(unix.IoctlSetPointerInt(int(screen.Fd()), unix.TIOCSPTLCK, 0))
+	number, err := unix.IoctlGetInt(int(screen.Fd()), unix.TIOCGPTN)
+	p.must(err)
+	terminal, err := os.OpenFile(fmt.Sprint("/dev/pts/", number), os.O_RDWR|unix.O_NOCTTY, 0)
+	p.must(err)
+	in := p.run("render FILES")
+	in.cmd.Stderr = terminal
+	in.start()
+	p.must(terminal.Close())
+	shown, _ := io.ReadAll(screen) // A terminal ends with an error.
+	p.must(screen.Close())
+	if in.output(); !bytes.Contains(shown, []byte("Pulling images: ")) || !bytes.HasSuffix(shown, []byte("\r\x1b[K")) {
+		t.Errorf("want progress that is then erased, got %q", shown)
+	}
 }

@@ -69,7 +69,11 @@ func ReadValue(path string) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return ParseValue(path, data)
+	value, err := ParseValue(path, data)
+	if value == nil && err == nil {
+		return nil, fmt.Errorf("%s: the file holds no value; write YAML or JSON in it", path)
+	}
+	return value, err
 }
 
 // ParseValue is ReadValue for a file's content.

@@ -41,27 +41,42 @@ var (
 	errTooDeep = fmt.Errorf("maps and lists nest deeper than the limit of %d levels; flatten them", MaxDepth)
 
 	yamlMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)`)
-	tabIndent   = regexp.MustCompile(`(?m)^ *\t`)
+
+	// suspects explain a syntax error, that is near them.
+	suspects = []struct {
+		pattern *regexp.Regexp
+		fix     string
+	}{
+		{regexp.MustCompile(`^ *\t`), "indent with spaces, not tabs"},
+		{regexp.MustCompile("^```"), "remove the Markdown fences"},
+		{regexp.MustCompile(`^\s*/[/*]`), "remove the comment, as JSON has none"},
+		{regexp.MustCompile(`\x{a0}`), "replace the no-break space, as in text copied from a web page, with a plain one"},
+	}
 )
 
 func syntaxError(file string, text []byte, err error) error {
 	parts := yamlMessage.FindStringSubmatch(err.Error())
 	line, _ := strconv.Atoi(parts[1])
+	line = max(line, 1) // The parser leaves out the first line's number.
 	problem, fix := parts[2], "check the indentation, quotes and brackets at and below this line"
-	switch tab := tabIndent.FindIndex(text); {
+	switch {
 	case strings.Contains(problem, "max depth"):
 		return fmt.Errorf("%s: %w", file, errTooDeep)
 	case strings.Contains(problem, "unknown anchor"):
-		fix = "define it with & earlier in the file, or quote a value that starts with *"
-	case tab != nil && (strings.Contains(problem, "tab character") || lineAt(text, tab[0]) == line):
-		line, fix = lineAt(text, tab[0]), "indent with spaces, not tabs"
+		return fmt.Errorf("%s: invalid YAML: %s; define it with & earlier in the file, or quote a value that starts with *", file, problem)
 	case strings.Contains(problem, "mapping values are not allowed"):
 		fix = `check the indentation, and quote a value that contains ": "`
 	}
-	if line > 0 {
-		file += ":" + strconv.Itoa(line)
+	lines := bytes.SplitN(text, []byte("\n"), line+2)
+	// The parser often notices a mistake one line away from it.
+	for _, near := range []int{line, line - 1, line + 1} {
+		for _, s := range suspects {
+			if near >= 1 && near <= len(lines) && s.pattern.Match(lines[near-1]) {
+				return fmt.Errorf("%s:%d: invalid YAML: %s; %s", file, near, problem, s.fix)
+			}
+		}
 	}
-	return fmt.Errorf("%s: invalid YAML: %s; %s", file, problem, fix)
+	return fmt.Errorf("%s:%d: invalid YAML: %s; %s", file, line, problem, fix)
 }
 
 // jsonDocuments reads JSON itself, because the YAML parser refuses surrogate

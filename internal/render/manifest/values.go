@@ -151,6 +151,9 @@ func scalar(n *yaml.Node) (any, error) {
 	if b, ok := oldBooleans[n.Value]; ok && (n.Style == 0 || tag == "!!bool") {
 		return b, nil
 	}
+	if key, _, found := strings.Cut(n.Value, ":\u00a0"); found && n.Style == 0 && !strings.Contains(key, " ") {
+		return nil, errors.New("a no-break space follows the colon, as in text copied from a web page; use a plain space, or put the text in quotes")
+	}
 	if tag == "!!str" || tag == "!!timestamp" {
 		return n.Value, nil
 	}
