@@ -31,8 +31,8 @@ type change struct {
 func changes(before, after *unstructured.Unstructured) []change {
 	var out []change
 	add := func(c apply.Change, from, to uint64, managers []string) {
-		// What a condition says is of interest, but not when it said so.
-		if strings.HasSuffix(c.Path, ".lastTransitionTime") || strings.HasSuffix(c.Path, ".observedGeneration") {
+		// When a condition changed is of no interest, and spin is shown anyway.
+		if strings.HasSuffix(c.Path, ".lastTransitionTime") || strings.HasSuffix(c.Path, ".observedGeneration") || covers("status.conditions[type=Responsive]", c.Path) {
 			return
 		}
 		out = append(out, change{c.Path, lookup(before, c.Keys(), from), lookup(after, c.Keys(), to), managers})
