@@ -29,9 +29,10 @@ func (p *pass) locate(ctx context.Context) (err error) {
 		xr, err = p.deps.Get(ctx, p.xrs, types.NamespacedName{Name: name})
 	}
 	// The reference may have been removed or overwritten. That is no reason
-	// to provision everything a second time.
+	// to provision everything a second time. But a claim that is being deleted
+	// is meant to lose its XR, and must not then go looking for another.
 	if xr == nil && err == nil {
-		xr, err = p.earlierXR()
+		xr, err = p.earlierXR(name == "" || !meta.WasDeleted(p.claim))
 	}
 	if xr == nil && err == nil && name == "" {
 		name, xr, err = p.newName()
@@ -52,9 +53,9 @@ func (p *pass) locate(ctx context.Context) (err error) {
 // earlierXR finds the XR that the claim was bound to, by that XR's claimRef. A
 // claim with no Ready condition has had none, and does not inherit one that an
 // earlier claim of its name left behind.
-func (p *pass) earlierXR() (*unstructured.Unstructured, error) {
+func (p *pass) earlierXR(search bool) (*unstructured.Unstructured, error) {
 	candidates := []types.NamespacedName{{Name: p.bound}}
-	if p.bound == "" && hasCondition(p.claim, corev2.TypeReady) {
+	if search && p.bound == "" && hasCondition(p.claim, corev2.TypeReady) {
 		candidates = p.xrs.Names()
 	}
 	var found []*unstructured.Unstructured

@@ -127,13 +127,15 @@ func (p *pass) tend(t target, complete bool) {
 
 // reword turns a diagnosis that was written for an XR into one for a claim.
 // Removing a field leaves no name, so then the object's other writers are listed.
-func reword(diagnosis string, t target, suspects []string) string {
-	diagnosis, _, _ = strings.Cut(diagnosis, " Fix: ")
-	diagnosis = strings.Replace(diagnosis, "this XR", wording[t].name, 1)
-	if len(suspects) > 0 && !strings.Contains(diagnosis, `field manager "`) {
-		diagnosis += fmt.Sprintf(" Its other fields are written by %q.", suspects)
+func reword(message string, t target, suspects []string) string {
+	for _, d := range spin.ParseSummary(message).Diagnoses {
+		d.Of, d.Fix = wording[t].name, wording[t].fix
+		if len(d.Managers) == 0 && len(suspects) > 0 {
+			d.Note = fmt.Sprintf("Its other fields are written by %q.", suspects)
+		}
+		message = d.String()
 	}
-	return diagnosis + " Fix: " + wording[t].fix + "."
+	return message
 }
 
 // writers returns the managers of an object, but for core's own and its status's.

@@ -109,6 +109,9 @@ func (p *pass) reconcile(ctx context.Context) error {
 		return err
 	}
 	err := p.sync(ctx)
+	if p.xr == nil && isReady(p.claim) {
+		p.conditions = []corev2.Condition{waiting()} // Its XR is gone, and could not be put back.
+	}
 	if stale(err) || !p.isBound() {
 		return err
 	}
