@@ -86,7 +86,7 @@ func (r *reconciler) Reconcile(ctx context.Context, req reconcile.Request) (reco
 		err = errors.Join(r.report(ctx, xrd, status, err), err)
 	}
 	if apierrors.IsConflict(err) || errors.Is(err, errNotServed) {
-		return reconcile.Result{Requeue: true}, nil //nolint:staticcheck // This wants the backoff without the error log.
+		return reconcile.Result{Requeue: true}, nil // This wants the backoff without the error log.
 	}
 	return reconcile.Result{}, err
 }
