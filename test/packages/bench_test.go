@@ -39,6 +39,7 @@ func BenchmarkThousandCRDs(b *testing.B) {
 		}
 	})
 	w := newWorld(bench.Alone(b))
+	w.accounts.Create("crossplane", "")
 	w.Must(os.MkdirAll(filepath.Join(w.Dir(), "xpkg"), 0o750)) // Crossplane expects it mounted.
 	documents := []string{w.about("Provider")}
 	for i := range n {
