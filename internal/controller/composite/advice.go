@@ -8,7 +8,6 @@ import (
 
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
@@ -46,7 +45,7 @@ func (p *pass) neverReady(t *task) bool {
 		// Functions know how to judge these, and say nothing until they are ready.
 		return p.plan.Merge && gvk.Kind != "Pod"
 	}
-	return len(conditions) > 0 && !slices.ContainsFunc(conditions, func(c corev2.Condition) bool { return c.Status != corev1.ConditionTrue })
+	return allTrue(conditions)
 }
 
 // tellClaim emits events on the XR's claim, if it has one.

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
@@ -104,4 +106,20 @@ func (p *pass) pace(now time.Time) {
 	if d := p.SyncInterval; d > 0 {
 		p.next[alarmAudit] = now.Add(d + rand.N(d))
 	}
+}
+
+// awaited returns the unready resources of which a report is to be expected.
+func (p *pass) awaited() map[types.UID]bool {
+	var uids map[types.UID]bool
+	for _, t := range p.tasks {
+		o := cmp.Or(t.result, t.live)
+		if o == nil || t.Ready == fnv1.Ready_READY_TRUE || !t.informer.Mapping().HasStatus || allTrue(apply.Conditions(o)) {
+			continue
+		}
+		if uids == nil {
+			uids = map[types.UID]bool{}
+		}
+		uids[o.GetUID()] = true
+	}
+	return uids
 }

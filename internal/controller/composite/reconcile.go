@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -258,5 +259,8 @@ func (p *pass) finish(err error, took time.Duration) {
 	p.gauges.set(p.pair.metrics, p.deps.Keys(), m.episodes)
 	p.pair.metrics.passed(result, took)
 	m.followUp = p.followUp && (composed(err) || hopeless(err))
-	p.schedule(p.next, m.followUp, took, m.idle)
+	p.schedule(aftermath{
+		due: p.next, took: took, idle: m.idle, waiting: p.awaited(),
+		followUp: m.followUp, created: slices.ContainsFunc(p.tasks, (*task).creates),
+	})
 }

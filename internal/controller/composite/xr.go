@@ -7,6 +7,8 @@ import (
 	"time"
 
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
@@ -24,6 +26,11 @@ const (
 	// maxSpacing is the longest that a burst is waited out, and that passes
 	// which change nothing are kept apart.
 	maxSpacing = 500 * time.Millisecond
+
+	// While an XR waits for several resources, one turning ready cannot make it
+	// ready, so the others get this long to follow: twice this, unless they have
+	// just been created.
+	patience = 500 * time.Millisecond
 
 	maxDeferred = 256
 )
@@ -63,6 +70,10 @@ type xr struct {
 	// burst is when the first event now being gathered came.
 	burst time.Time
 	lull  time.Duration
+	// waiting are the unready resources that have yet to report, and patience
+	// how long they are given.
+	waiting  map[types.UID]bool
+	patience time.Duration
 	// quiet is the earliest time for a pass over a change that looks idle.
 	quiet time.Time
 }
@@ -110,20 +121,39 @@ func (x *xr) wake(e watch.Event) {
 		x.ringing[alarmEvent] = true
 		x.enqueue(queue.Normal)
 	case flipped:
-		x.gather()
+		x.gather(x.stillWaiting(e.New))
 	case x.due[alarmEvent].IsZero():
 		x.due[alarmEvent] = time.Now().Add(max(x.lull, time.Until(x.quiet)))
 		x.rewind()
 	}
 }
 
-// gather asks for a pass at the end of the present burst.
-func (x *xr) gather() {
+// stillWaiting takes in a flip of an object's conditions, and reports whether
+// it is one of several that the XR waits for, and not the last.
+func (x *xr) stillWaiting(o *unstructured.Unstructured) bool {
+	awaited := x.waiting[o.GetUID()]
+	if allTrue(apply.Conditions(o)) {
+		delete(x.waiting, o.GetUID())
+	}
+	return awaited && len(x.waiting) > 0
+}
+
+func allTrue(conditions []corev2.Condition) bool {
+	return len(conditions) > 0 && !slices.ContainsFunc(conditions, func(c corev2.Condition) bool { return c.Status != corev1.ConditionTrue })
+}
+
+// gather asks for a pass at the end of the present burst or, if it is patient,
+// when patience runs out.
+func (x *xr) gather(patient bool) {
 	now := time.Now()
 	if x.burst.IsZero() {
 		x.burst = now
 	}
-	x.due[alarmEvent] = now.Add(min(x.lull, maxSpacing-now.Sub(x.burst)))
+	if !patient {
+		x.due[alarmEvent] = now.Add(min(x.lull, maxSpacing-now.Sub(x.burst)))
+	} else if x.due[alarmEvent].IsZero() {
+		x.due[alarmEvent] = now.Add(x.patience)
+	}
 	x.rewind()
 }
 
@@ -224,19 +254,33 @@ func (x *xr) work(p *pair, slot *queue.Slot) {
 	}
 }
 
-// schedule replaces the alarms after a pass. idle is how many passes running
-// have changed nothing.
-func (x *xr) schedule(due [alarms]time.Time, followUp bool, took time.Duration, idle int) {
+// An aftermath is what a pass leaves for the scheduling of the next.
+type aftermath struct {
+	due  [alarms]time.Time
+	took time.Duration
+
+	// followUp is set if the pass earned another, and created if it made objects.
+	followUp, created bool
+	waiting           map[types.UID]bool
+
+	// idle is how many passes running have changed nothing.
+	idle int
+}
+
+// schedule replaces the alarms after a pass.
+func (x *xr) schedule(a aftermath) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	// An alarm that rang during the pass has been answered by it, or set anew.
+	x.due, x.ringing, x.burst = a.due, [alarms]bool{}, time.Time{}
+	x.lull = min(max(a.took, minLull), maxLull)
+	x.quiet = time.Now().Add(min(minLull<<min(a.idle, 8), maxSpacing))
+	if x.waiting, x.patience = a.waiting, patience; !a.created {
+		x.patience *= 2
+	}
 	// That does not hold for events that there was no room to defer.
-	overflowed := len(x.deferred) == maxDeferred
-	x.due, x.ringing, x.burst = due, [alarms]bool{}, time.Time{}
-	x.lull = min(max(took, minLull), maxLull)
-	x.quiet = time.Now().Add(min(minLull<<min(idle, 8), maxSpacing))
-	if followUp || overflowed {
-		x.gather()
+	if overflowed := len(x.deferred) == maxDeferred; a.followUp || overflowed {
+		x.gather(!overflowed && a.created && len(a.waiting) > 0)
 	}
 	x.rewind()
 }
