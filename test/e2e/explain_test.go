@@ -21,8 +21,9 @@ func (w world) explain(args string, texts ...string) (out string) {
 		if out, status = w.Run(append([]string{"beta", "explain"}, strings.Fields(args)...)...); status != 0 {
 			return fmt.Errorf("explain %s exited with %d:\n%s", args, status, out)
 		}
-		rest, found := out, false
+		rest := out
 		for _, text := range texts {
+			var found bool
 			if _, rest, found = strings.Cut(rest, text); !found {
 				return fmt.Errorf("explain %s does not go on to %q:\n%s", args, text, out)
 			}
