@@ -14,7 +14,7 @@ import (
 	toolscache "k8s.io/client-go/tools/cache"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/metrics"
+	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
 	"github.com/stillplane/stillplane/internal/controller/claim"
@@ -23,6 +23,7 @@ import (
 	"github.com/stillplane/stillplane/internal/controller/definition"
 	"github.com/stillplane/stillplane/internal/controller/selector"
 	"github.com/stillplane/stillplane/internal/events"
+	"github.com/stillplane/stillplane/internal/metrics"
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/watch"
 	"github.com/stillplane/stillplane/internal/xfn"
@@ -44,8 +45,7 @@ func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 		return err
 	}
 	engine.Policies = policies.Policies
-	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: claim.NewMetrics(), Log: engine.Log, MergePatch: o.MergePatchClaims}
-	metrics.Registry.MustRegister(claims.Metrics)
+	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: engine.Metrics, Log: engine.Log, MergePatch: o.MergePatchClaims}
 	kinds, err := definition.Setup(mgr, engine, claims, policies.Load)
 	if err != nil {
 		return err
@@ -86,17 +86,17 @@ func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options)
 		limiter = rate.NewLimiter(rate.Limit(o.MaxReconcileRate), o.MaxReconcileRate)
 	}
 	engine := &composite.Engine{
-		Hub: hub, Catalog: catalog, Events: recorder, Metrics: &composite.Metrics{}, Log: mgr.GetLogger(),
+		Hub: hub, Catalog: catalog, Events: recorder, Metrics: &metrics.Set{}, Log: mgr.GetLogger(),
 		Functions: &composite.Functions{Cache: mgr.GetCache(), Hub: hub, Clients: &xfn.Clients{
 			Credentials: credentials.NewTLS(o.ClientTLS), MaxMessageSize: o.MaxFunctionMessageSize,
-			Patience: functionPatience, Metrics: xfn.NewMetrics(metrics.Registry),
+			Patience: functionPatience, Metrics: xfn.NewMetrics(ctrlmetrics.Registry),
 		}},
 		Schemas:   &composite.Schemas{Client: openAPI.RESTClient(), Hub: hub},
 		Scheduler: queue.NewScheduler(o.MaxConcurrentReconciles), Limiter: limiter,
 		Identity:     fmt.Sprintf("system:serviceaccount:%s:%s", o.Namespace, o.ServiceAccount),
 		SyncInterval: o.SyncInterval, MinPollInterval: o.MinPollInterval, FunctionTTL: o.FunctionTTL, StrictReadiness: o.StrictReadiness,
 	}
-	metrics.Registry.MustRegister(engine.Metrics, prometheus.NewGaugeFunc(
+	ctrlmetrics.Registry.MustRegister(engine.Metrics, prometheus.NewGaugeFunc(
 		prometheus.GaugeOpts{Name: "stillplane_informers", Help: "Shared informers that are running."},
 		func() float64 { return float64(hub.Len()) }))
 	return engine, nil

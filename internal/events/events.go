@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/cespare/xxhash/v2"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -29,9 +30,14 @@ func Shorten(message string) string {
 	return strings.ToValidUTF8(message[:MaxMessage], "") + "..."
 }
 
+// A sender makes one request at a time and drops what it cannot queue, so one
+// alone would fall behind the controllers.
+const senders = 8
+
 // A Recorder emits events in the background.
 type Recorder struct {
-	recorder   record.EventRecorder
+	// Each object keeps to one sender, so its events stay in order.
+	senders    []record.EventRecorder
 	restricted bool
 }
 
@@ -43,12 +49,16 @@ func NewRecorder(ctx context.Context, cfg *rest.Config, scheme *runtime.Scheme, 
 	if err != nil {
 		return nil, fmt.Errorf("cannot create a client for events: %w", err)
 	}
-	// Each reason has its own allowance, lest a chatty function silence the rest.
-	b := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
-		SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Type + e.Reason },
-	}))
-	b.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events("")})
-	return &Recorder{recorder: b.NewRecorder(scheme, corev1.EventSource{Component: "crossplane"}), restricted: restricted}, nil
+	r := &Recorder{restricted: restricted}
+	for range senders {
+		// Each reason has its own allowance, lest a chatty function silence the rest.
+		b := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
+			SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Type + e.Reason },
+		}))
+		b.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events("")})
+		r.senders = append(r.senders, b.NewRecorder(scheme, corev1.EventSource{Component: "crossplane"}))
+	}
+	return r, nil
 }
 
 // Emit records events about an object.
@@ -61,6 +71,6 @@ func (r *Recorder) Emit(o client.Object, events ...compose.Event) {
 		if e.Warning {
 			kind = corev1.EventTypeWarning
 		}
-		r.recorder.Event(o, kind, e.Reason, Shorten(e.Message))
+		r.senders[xxhash.Sum64String(string(o.GetUID()))%uint64(len(r.senders))].Event(o, kind, e.Reason, Shorten(e.Message))
 	}
 }

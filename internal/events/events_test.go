@@ -27,7 +27,7 @@ func TestARestrictedRecorderKeepsOutOfTheDefaultNamespace(t *testing.T) {
 		true:  {"Warning Why in team"},
 	} {
 		sink := record.NewFakeRecorder(3)
-		r := &Recorder{recorder: sink, restricted: restricted}
+		r := &Recorder{senders: []record.EventRecorder{sink}, restricted: restricted}
 		for _, ns := range []string{"", "default", "team"} {
 			r.Emit(&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ns}}, compose.Event{Warning: true, Reason: "Why", Message: "in " + ns})
 		}

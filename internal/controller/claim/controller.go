@@ -18,6 +18,7 @@ import (
 
 	"github.com/stillplane/stillplane/internal/controller/selector"
 	"github.com/stillplane/stillplane/internal/events"
+	"github.com/stillplane/stillplane/internal/metrics"
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/watch"
@@ -35,7 +36,7 @@ type Engine struct {
 	Hub      *watch.Hub
 	Policies *spin.Policies
 	Events   *events.Recorder
-	Metrics  *Metrics
+	Metrics  *metrics.Set
 	Log      logr.Logger
 
 	// MergePatch has XRs written by merge patch instead of server-side apply.
@@ -51,7 +52,7 @@ type Controller struct {
 	xrGVK   schema.GroupVersionKind
 	xrd     atomic.Pointer[xpv1.CompositeResourceDefinition]
 	queue   *queue.Queue[types.NamespacedName]
-	metrics *series
+	metrics *metrics.Controller
 	log     logr.Logger
 
 	stop    func()
@@ -77,8 +78,9 @@ func (e *Engine) Start(ctx context.Context, xrd *xpv1.CompositeResourceDefinitio
 	c := &Controller{
 		engine: e, xrGVK: gvk.GroupVersion().WithKind(xrd.Spec.Names.Kind),
 		queue: queue.New[types.NamespacedName](), states: map[types.NamespacedName]*state{},
-		metrics: e.Metrics.add(name), log: e.Log.WithValues("controller", name),
+		metrics: e.Metrics.Controller(name, "Claim", "CompositeResource"), log: e.Log.WithValues("controller", name),
 	}
+	c.metrics.Started.Inc()
 	c.xrd.Store(xrd)
 	var unlisten func()
 	c.Claims, unlisten = e.Hub.Listen(watch.Key{GVK: gvk}, func(event watch.Event) {
@@ -103,7 +105,7 @@ func (c *Controller) Stop() {
 	for name := range c.states {
 		c.forget(name)
 	}
-	c.metrics.remove()
+	c.metrics.Remove()
 }
 
 // Redefine puts an edit of the XRD in force, and reports whether it was one.
@@ -161,8 +163,8 @@ func (c *Controller) work(ctx context.Context, name types.NamespacedName) {
 		return
 	}
 
-	c.metrics.active.Inc()
-	defer c.metrics.active.Dec()
+	c.metrics.Active.Inc()
+	defer c.metrics.Active.Dec()
 	ctx, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
 	p.deps.Begin()
@@ -184,23 +186,23 @@ func (p *pass) guarded(ctx context.Context) (err error) {
 // finish decides when the claim runs again, if no event comes first.
 func (p *pass) finish(err error) {
 	p.last = p.basis()
-	result := resultSuccess
+	result := metrics.ResultSuccess
 	_, watched := errors.AsType[watchedError](err)
 	switch {
 	case stale(err):
 		// The change that we lost to normally comes through a watch before this.
-		result = resultRequeue
+		result = metrics.ResultRequeue
 		p.runBy(time.Now().Add(selector.Backoff(p.failures)))
 	case err == nil || watched:
 		p.failures = 0
 		p.deps.Settle()
 	default:
-		result = resultError
+		result = metrics.ResultError
 		p.log.V(1).Info("Cannot reconcile a claim; will retry", "claim", watch.NameOf(p.claim), "error", err.Error())
 		p.runBy(time.Now().Add(selector.Backoff(p.failures)))
 		p.failures++
 	}
-	p.metrics.passed(result, time.Since(p.began))
+	p.metrics.Passed(result, time.Since(p.began))
 }
 
 func (p *pass) runBy(due time.Time) {

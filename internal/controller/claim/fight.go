@@ -60,7 +60,7 @@ func (p *pass) unlessHeld(t target, o *unstructured.Unstructured, intent uint64,
 		}
 		f.suspects = writers(o)
 		if p.history(t, intent).Review(w).Hold {
-			p.metrics.dropped.Inc()
+			p.metrics.Dropped.Inc()
 			return true, nil
 		}
 	}
@@ -115,12 +115,12 @@ func (p *pass) tend(t target, complete bool) {
 	switch episodes := f.tracker.Episodes(); {
 	case len(episodes) > 0 && f.message == "":
 		f.message = reword(episodes[0].Message, t, f.suspects)
-		p.metrics.opens.Inc()
+		p.metrics.Opens.Inc()
 		p.engine.Events.Emit(p.claim, compose.Event{Warning: true, Reason: "SpinDetected", Message: f.message})
 	case len(episodes) == 0 && f.message != "":
 		what, _, _ := strings.Cut(f.message, ": ")
 		f.message = ""
-		p.metrics.closes.Inc()
+		p.metrics.Closes.Inc()
 		p.say("SpinEnded", "Ended: "+what)
 	}
 }

@@ -177,7 +177,11 @@ func (p *pass) responsive() corev2.Condition {
 		what, _, _ := strings.Cut(e.Message, ": ")
 		p.Events.Emit(p.live, compose.Event{Reason: "SpinEnded", Message: "Ended: " + what})
 	}
-	p.kind.metrics.circuit(len(m.episodes) > 0, len(episodes) > 0)
+	if was, is := len(m.episodes) > 0, len(episodes) > 0; is && !was {
+		p.kind.metrics.Opens.Inc()
+	} else if was && !is {
+		p.kind.metrics.Closes.Inc()
+	}
 
 	if m.episodes = episodes; len(episodes) == 0 {
 		return xpv1.WatchCircuitClosed()

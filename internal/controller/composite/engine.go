@@ -11,6 +11,7 @@ import (
 
 	"github.com/stillplane/stillplane/internal/controller/selector"
 	"github.com/stillplane/stillplane/internal/events"
+	"github.com/stillplane/stillplane/internal/metrics"
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/watch"
@@ -27,7 +28,7 @@ type Engine struct {
 	Schemas   *Schemas
 	Policies  *spin.Policies
 	Events    *events.Recorder
-	Metrics   *Metrics
+	Metrics   *metrics.Set
 	Log       logr.Logger
 
 	// Scheduler bounds the passes under way, and Limiter those per second.

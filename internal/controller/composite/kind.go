@@ -13,6 +13,7 @@ import (
 
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/metrics"
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -31,7 +32,7 @@ type Kind struct {
 	layout   compose.Layout
 	xrd      atomic.Pointer[xpv1.CompositeResourceDefinition]
 	selector *selector.Controller
-	metrics  *kindMetrics
+	metrics  *metrics.Controller
 	log      logr.Logger
 
 	ctx     context.Context
@@ -59,8 +60,9 @@ func (e *Engine) Start(ctx context.Context, xrd *xpv1.CompositeResourceDefinitio
 	ctx, cancel := context.WithCancel(ctx)
 	k := &Kind{
 		GVK: gvk, engine: e, ctx: ctx, layout: selector.LayoutOf(xrd),
-		metrics: e.Metrics.forKind(xrd.Name), log: e.Log.WithValues("controller", "composite/"+xrd.Name),
-		pairs: map[string]*pair{}, xrs: map[types.NamespacedName]*xr{},
+		metrics: e.Metrics.Controller("composite/"+xrd.Name, "CompositeResource", "CompositionRevision"),
+		log:     e.Log.WithValues("controller", "composite/"+xrd.Name),
+		pairs:   map[string]*pair{}, xrs: map[types.NamespacedName]*xr{},
 	}
 	k.xrd.Store(xrd)
 	k.selector = selector.New(&selector.Controller{
@@ -87,7 +89,7 @@ func (k *Kind) Stop() {
 	for _, p := range k.pairs {
 		p.metrics.remove()
 	}
-	k.metrics.remove()
+	k.metrics.Remove()
 }
 
 // Redefine puts an edit of the XRD in force, and reports whether it was one.
@@ -145,7 +147,7 @@ func (k *Kind) release(name types.NamespacedName) {
 
 func (k *Kind) startPair(composition string) *pair {
 	p := &pair{composition: composition, queue: queue.New[*xr]()}
-	p.metrics = k.metrics.forPair(k.GVK.GroupKind(), composition, p.queue.Len)
+	p.metrics = k.newPairMetrics(composition, p.queue.Len)
 	p.ctx, p.stop = context.WithCancel(k.ctx)
 	k.pairs[composition] = p
 	k.running.Go(func() {

@@ -6,17 +6,17 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/stillplane/stillplane/internal/metrics"
 	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // The results of a pass, and of a decision about a composed resource.
 const (
-	resultSuccess   = "success"
-	resultError     = "error"
+	resultSuccess   = metrics.ResultSuccess
+	resultError     = metrics.ResultError
 	resultConflict  = "conflict"
 	resultCancelled = "cancelled"
 
@@ -27,106 +27,11 @@ const (
 	writeFailed  = "failed"
 )
 
-// Metrics collects from the controllers that are running. Each has a registry
-// of its own, so its series go when it stops, even if a successor has started.
-type Metrics struct {
-	mu      sync.Mutex
-	members map[*prometheus.Registry]struct{}
-}
-
-// Describe describes nothing, since the members come and go.
-func (*Metrics) Describe(chan<- *prometheus.Desc) {}
-
-// Collect implements prometheus.Collector.
-func (m *Metrics) Collect(ch chan<- prometheus.Metric) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for r := range m.members {
-		r.Collect(ch)
-	}
-}
-
-// A factory makes the metrics of one controller.
-type factory struct{ promauto.Factory }
-
-func (m *Metrics) join(labels prometheus.Labels) (f factory, remove func()) {
-	r := prometheus.NewRegistry()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.members == nil {
-		m.members = map[*prometheus.Registry]struct{}{}
-	}
-	m.members[r] = struct{}{}
-	return factory{promauto.With(prometheus.WrapRegistererWith(labels, r))}, func() {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		delete(m.members, r)
-	}
-}
-
-func (f factory) counters(name, help string, labels ...string) *prometheus.CounterVec {
-	return f.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
-}
-
-func (f factory) gauges(name, help string, labels ...string) *prometheus.GaugeVec {
-	return f.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, labels)
-}
-
-// kindMetrics are upstream's, which are labelled by XRD.
-type kindMetrics struct {
-	all    *Metrics
-	remove func()
-
-	started, stopped               prometheus.Counter
-	watchesStarted, watchesStopped *prometheus.CounterVec
-	opens, closes                  prometheus.Counter
-	allowed, dropped               prometheus.Counter
-
-	reconciles *prometheus.CounterVec
-	errors     prometheus.Counter
-	seconds    prometheus.Histogram
-	active     prometheus.Gauge
-}
-
 const watchDependency = "Dependency"
-
-func (m *Metrics) forKind(xrd string) *kindMetrics {
-	f, remove := m.join(prometheus.Labels{"controller": "composite/" + xrd})
-	events := f.counters("circuit_breaker_events_total", "Watch events acted on (Allowed) and writes held back by damping (Dropped).", "result")
-	k := &kindMetrics{
-		all: m, remove: remove,
-		started:        f.counters("engine_controllers_started_total", "Controllers started.").WithLabelValues(),
-		stopped:        f.counters("engine_controllers_stopped_total", "Controllers stopped.").WithLabelValues(),
-		watchesStarted: f.counters("engine_watches_started_total", "Watches that a controller began to use.", "type"),
-		watchesStopped: f.counters("engine_watches_stopped_total", "Watches that a controller ceased to use.", "type"),
-		opens:          f.counters("circuit_breaker_opens_total", "XRs that began to spin.").WithLabelValues(),
-		closes:         f.counters("circuit_breaker_closes_total", "XRs that ceased to spin.").WithLabelValues(),
-		allowed:        events.WithLabelValues("Allowed"),
-		dropped:        events.WithLabelValues("Dropped"),
-
-		// These join controller-runtime's series, so their help must be the same.
-		reconciles: f.counters("controller_runtime_reconcile_total", "Total number of reconciliations per controller", "result"),
-		errors:     f.counters("controller_runtime_reconcile_errors_total", "Total number of reconciliation errors per controller").WithLabelValues(),
-		seconds:    f.NewHistogram(prometheus.HistogramOpts{Name: "controller_runtime_reconcile_time_seconds", Help: "Length of time per reconciliation per controller"}),
-		active:     f.gauges("controller_runtime_active_workers", "Number of currently used workers per controller").WithLabelValues(),
-	}
-	k.watchesStarted.WithLabelValues("CompositeResource").Inc()
-	k.watchesStarted.WithLabelValues("CompositionRevision").Inc()
-	return k
-}
-
-func (k *kindMetrics) circuit(wasOpen, isOpen bool) {
-	switch {
-	case isOpen && !wasOpen:
-		k.opens.Inc()
-	case wasOpen && !isOpen:
-		k.closes.Inc()
-	}
-}
 
 // pairMetrics are ours, which are labelled by XR kind and Composition.
 type pairMetrics struct {
-	kind  *kindMetrics
+	kind  *metrics.Controller
 	leave func()
 
 	xrs                    prometheus.Gauge
@@ -141,24 +46,24 @@ type pairMetrics struct {
 	users map[schema.GroupKind]int
 }
 
-func (k *kindMetrics) forPair(kind schema.GroupKind, composition string, depth func() int) *pairMetrics {
-	k.started.Inc()
-	f, leave := k.all.join(prometheus.Labels{"xr_kind": kind.String(), "composition": composition})
+func (k *Kind) newPairMetrics(composition string, depth func() int) *pairMetrics {
+	k.metrics.Started.Inc()
+	f := k.engine.Metrics.Join(prometheus.Labels{"xr_kind": k.GVK.GroupKind().String(), "composition": composition})
 	f.NewGaugeFunc(prometheus.GaugeOpts{Name: "stillplane_pair_queue_depth", Help: "XRs waiting for a pass."}, func() float64 { return float64(depth()) })
 	var bounds []float64
 	for _, floor := range spin.Floors[1:] {
 		bounds = append(bounds, float64(floor-1))
 	}
 	return &pairMetrics{
-		kind: k, leave: leave, users: map[schema.GroupKind]int{},
-		xrs:          f.gauges("stillplane_pair_xrs", "XRs that use the Composition.").WithLabelValues(),
-		watchedKinds: f.gauges("stillplane_pair_watches", "1 for each kind that the pair's XRs compose or require.", "kind"),
-		passes:       f.counters("stillplane_passes_total", "Passes over XRs.", "result"),
-		writes:       f.counters("stillplane_writes_total", "Writes to composed resources, sent or skipped.", "result"),
-		repairs:      f.counters("stillplane_audit_repairs_total", "Writes that only an audit found to be needed.").WithLabelValues(),
-		episodes:     f.counters("stillplane_spin_episodes_total", "Episodes of spin that have begun.", "cause"),
-		spinning:     f.gauges("stillplane_spin_active", "Episodes of spin under way.", "cause"),
-		heldWrites:   f.counters("stillplane_held_writes_total", "Times that damping kept a write back.", "cause"),
+		kind: k.metrics, leave: f.Remove, users: map[schema.GroupKind]int{},
+		xrs:          f.Gauges("stillplane_pair_xrs", "XRs that use the Composition.").WithLabelValues(),
+		watchedKinds: f.Gauges("stillplane_pair_watches", "1 for each kind that the pair's XRs compose or require.", "kind"),
+		passes:       f.Counters("stillplane_passes_total", "Passes over XRs.", "result"),
+		writes:       f.Counters("stillplane_writes_total", "Writes to composed resources, sent or skipped.", "result"),
+		repairs:      f.Counters("stillplane_audit_repairs_total", "Writes that only an audit found to be needed.").WithLabelValues(),
+		episodes:     f.Counters("stillplane_spin_episodes_total", "Episodes of spin that have begun.", "cause"),
+		spinning:     f.Gauges("stillplane_spin_active", "Episodes of spin under way.", "cause"),
+		heldWrites:   f.Counters("stillplane_held_writes_total", "Times that damping kept a write back.", "cause"),
 		deltas: f.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "stillplane_generation_delta", Help: "How far an object's generation moved from one pass to the next.", Buckets: bounds,
 		}, []string{"explained"}),
@@ -166,20 +71,16 @@ func (k *kindMetrics) forPair(kind schema.GroupKind, composition string, depth f
 }
 
 func (p *pairMetrics) remove() {
-	p.kind.stopped.Inc()
+	p.kind.Stopped.Inc()
 	p.leave()
 }
 
 func (p *pairMetrics) passed(result string, took time.Duration) {
 	p.passes.WithLabelValues(result).Inc()
-	p.kind.seconds.Observe(took.Seconds())
-	switch result {
-	case resultError:
-		p.kind.errors.Inc()
-	case resultConflict, resultCancelled:
-		result = "requeue"
+	if result == resultConflict || result == resultCancelled {
+		result = metrics.ResultRequeue
 	}
-	p.kind.reconciles.WithLabelValues(result).Inc()
+	p.kind.Passed(result, took)
 }
 
 func (p *pairMetrics) wrote(result string) { p.writes.WithLabelValues(result).Inc() }
@@ -188,7 +89,7 @@ func (p *pairMetrics) began(cause spin.Cause) { p.episodes.WithLabelValues(strin
 
 func (p *pairMetrics) held(cause spin.Cause) {
 	p.heldWrites.WithLabelValues(string(cause)).Inc()
-	p.kind.dropped.Inc()
+	p.kind.Dropped.Inc()
 }
 
 func (p *pairMetrics) sample(delta int64, explained bool) {
@@ -226,10 +127,10 @@ func (g gauges) add(by int) {
 		case p.users[kind] == 0:
 			delete(p.users, kind)
 			p.watchedKinds.DeleteLabelValues(kind.String())
-			p.kind.watchesStopped.WithLabelValues(watchDependency).Inc()
+			p.kind.WatchesStopped.WithLabelValues(watchDependency).Inc()
 		case p.users[kind] == 1 && by > 0:
 			p.watchedKinds.WithLabelValues(kind.String()).Set(1)
-			p.kind.watchesStarted.WithLabelValues(watchDependency).Inc()
+			p.kind.WatchesStarted.WithLabelValues(watchDependency).Inc()
 		}
 	}
 }

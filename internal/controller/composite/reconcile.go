@@ -95,8 +95,8 @@ func (x *xr) reconcile(t turn) {
 		return
 	}
 	began := time.Now()
-	x.kind.metrics.active.Inc()
-	defer x.kind.metrics.active.Dec()
+	x.kind.metrics.Active.Inc()
+	defer x.kind.metrics.Active.Dec()
 	ctx, cancel := context.WithTimeoutCause(t.ctx, passTimeout, errTimeout)
 	defer cancel()
 

@@ -115,7 +115,7 @@ func (x *xr) wake(e watch.Event) {
 		x.deferred = append(x.deferred, e)
 		return
 	}
-	x.kind.metrics.allowed.Inc()
+	x.kind.metrics.Allowed.Inc()
 	switch pressing, flipped := urgency(e); {
 	case pressing:
 		x.ringing[alarmEvent] = true
