@@ -22,6 +22,9 @@ linters:
   - wastedassign
   settings:
     nolintlint:
+      # With a partly warm cache staticcheck can miss a deprecation, and its
+      # directive would then fail as unused.
+      allow-unused: true
       require-explanation: true
       require-specific: true
     revive:

@@ -21,7 +21,7 @@ const (
 	ttlNever    = "never"
 )
 
-// AnnotationFunctionTTL, on a Composition, overrides --function-ttl.
+// AnnotationFunctionTTL on a Composition overrides --function-ttl.
 const AnnotationFunctionTTL = "crossplane.io/function-ttl"
 
 // sdkTTL is what the function SDKs put on every response, asked or not.
