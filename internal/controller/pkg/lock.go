@@ -83,8 +83,9 @@ func (k *kind) named(revisions ...string) func(depend.Entry) bool {
 	return func(e depend.Entry) bool { return kindOf(e) == k && slices.Contains(revisions, e.Name) }
 }
 
-// kindOf also reads the entries of old releases, which have a type instead.
-func kindOf(e depend.Entry) *kind { return kinds[ptr.Deref(e.Kind, string(ptr.Deref(e.Type, "")))] }
+func kindOf(e depend.Entry) *kind {
+	return kinds[depend.Kind(e.Kind, e.Type)] //nolint:staticcheck // Old releases wrote only the type.
+}
 
 func (p *pass) resolves() bool { return !ptr.Deref(p.rev.GetSkipDependencyResolution(), false) }
 

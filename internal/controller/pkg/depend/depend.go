@@ -24,6 +24,8 @@ type Entry = pkgv1beta1.LockPackage
 type Graph []Entry
 
 // NewEntry returns the entry of a revision of a kind of package.
+//
+//nolint:staticcheck // Packages still declare dependencies in the deprecated way.
 func NewEntry(revision, kind, image string, declared []pkgmetav1.Dependency) (Entry, error) {
 	e := Entry{Name: revision, APIVersion: new(pkgv1.SchemeGroupVersion.String()), Kind: &kind, Dependencies: []pkgv1beta1.Dependency{}}
 	e.Source, e.Version = Coordinates(image)
@@ -44,6 +46,11 @@ func NewEntry(revision, kind, image string, declared []pkgmetav1.Dependency) (En
 		e.Dependencies = append(e.Dependencies, out)
 	}
 	return e, nil
+}
+
+// Kind reads the kind of an entry or a dependency, which may have a type instead.
+func Kind(kind *string, packageType *pkgv1beta1.PackageType) string {
+	return ptr.Deref(kind, string(ptr.Deref(packageType, "")))
 }
 
 // Coordinates returns an image's source and version as the Lock has them.
@@ -188,7 +195,7 @@ func (g Graph) gather() (all []Want) {
 			repository := pkgstore.Repository(d.Package)
 			i := slices.IndexFunc(all, func(w Want) bool { return w.Repository == repository })
 			if i < 0 {
-				i, all = len(all), append(all, Want{Repository: repository, Kind: ptr.Deref(d.Kind, string(ptr.Deref(d.Type, "")))})
+				i, all = len(all), append(all, Want{Repository: repository, Kind: Kind(d.Kind, d.Type)}) //nolint:staticcheck // As in NewEntry.
 			}
 			all[i].Constraints = append(all[i].Constraints, d.Constraints)
 		}
