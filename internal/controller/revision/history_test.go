@@ -7,6 +7,7 @@ import (
 
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	corev1 "k8s.io/api/core/v1"
+	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/record"
@@ -125,8 +126,10 @@ func TestOverlongNameIsReported(t *testing.T) {
 func TestModeFollowsFromContent(t *testing.T) {
 	comp := newComposition()
 	comp.Spec.Resources = []v1.ComposedTemplate{{
-		Base:    runtime.RawExtension{Raw: []byte(`{"apiVersion":"v1","kind":"ConfigMap"}`)},
-		Patches: []v1.Patch{{FromFieldPath: new("a"), Transforms: []v1.Transform{{Type: "match", Match: &v1.MatchTransform{}}}}},
+		Base: runtime.RawExtension{Raw: []byte(`{"apiVersion":"v1","kind":"ConfigMap"}`)},
+		Patches: []v1.Patch{{FromFieldPath: new("a"), Transforms: []v1.Transform{{Type: "match", Match: &v1.MatchTransform{
+			Patterns: []v1.MatchPattern{{Type: "literal", Literal: new("a"), Result: extv1.JSON{Raw: []byte(`"b"`)}}},
+		}}}}},
 	}}
 	if err := cluster.Admin.Create(t.Context(), comp); !apierrors.IsInvalid(err) || !strings.Contains(err.Error(), "exactly one of pipeline and resources") {
 		t.Fatalf("with both and no mode, got %v", err)
