@@ -18,7 +18,7 @@ func (w world) explain(args string, texts ...string) (out string) {
 	w.T.Helper()
 	w.Eventually(func() error {
 		var status int
-		if out, status = w.Run(append([]string{"beta", "explain"}, strings.Fields(args)...)...); status != 0 {
+		if out, status = w.RunAsAdmin(append([]string{"beta", "explain"}, strings.Fields(args)...)...); status != 0 {
 			return fmt.Errorf("explain %s exited with %d:\n%s", args, status, out)
 		}
 		rest := out
@@ -74,7 +74,7 @@ func TestExplainShowsTheLeafsOwnError(t *testing.T) {
 		"--watch=1s":                            "KIND/NAME",
 		target(w.xrs, "app") + " --context=nil": `"nil"`,
 	} {
-		if out, status := w.Run(append([]string{"beta", "explain"}, strings.Fields(args)...)...); status == 0 || !strings.Contains(out, want) {
+		if out, status := w.RunAsAdmin(append([]string{"beta", "explain"}, strings.Fields(args)...)...); status == 0 || !strings.Contains(out, want) {
 			t.Errorf("explain %s exited with %d and said %q, want a failure and %q", args, status, out, want)
 		}
 	}

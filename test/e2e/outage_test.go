@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -40,6 +42,7 @@ func TestChangesDuringAnAPIServerRestartAreActedOn(t *testing.T) {
 	}
 	w.start("reader", "spec: {ref: settings}")
 	w.Settle()
+	watched := w.Watches()
 
 	// Core sees none of these as events: by the time it is let back in, the
 	// history that holds them is gone.
@@ -62,6 +65,17 @@ func TestChangesDuringAnAPIServerRestartAreActedOn(t *testing.T) {
 	w.xrs.Await("reader", statusValue("[large]"))
 	w.XRDs().Await(late.CRDName(), h.Cond("Established", "True"))
 	w.xrs.AwaitAll(5, h.Synced, h.Ready)
+	// Each watch comes back when its own backoff ends, needed by this test or not.
+	w.Eventually(func() error {
+		open := w.Watches()
+		for _, was := range watched {
+			path, _, _ := strings.Cut(was.URI, "?")
+			if !slices.ContainsFunc(open, func(is h.Request) bool { return strings.HasPrefix(is.URI, path) }) {
+				return fmt.Errorf("core does not watch %s again", path)
+			}
+		}
+		return nil
+	})
 	w.Still()
 }
 

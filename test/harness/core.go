@@ -131,9 +131,21 @@ func (e *Env) SecondCore(flags ...string) *Core {
 // exit status.
 func (e *Env) Run(args ...string) (string, int) {
 	e.T.Helper()
+	return e.run(nil, args)
+}
+
+// RunAsAdmin is Run for a user's command, whose requests are not core's.
+func (e *Env) RunAsAdmin(args ...string) (string, int) {
+	e.T.Helper()
+	return e.run([]string{"KUBECONFIG=" + e.suite.plane.Kubeconfig()}, args)
+}
+
+func (e *Env) run(environ, args []string) (string, int) {
+	e.T.Helper()
 	ctx, cancel := context.WithTimeout(e.T.Context(), Patience)
 	defer cancel()
 	cmd := e.suite.command(ctx, args...)
+	cmd.Env = append(cmd.Env, environ...)
 	out, err := cmd.CombinedOutput()
 	if exit := (*exec.ExitError)(nil); !errors.As(err, &exit) {
 		e.Must(err)
