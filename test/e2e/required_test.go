@@ -195,3 +195,18 @@ func TestRequirementsThatNeverSettleAreAnError(t *testing.T) {
 	w.xrs.Create("app", "spec: {}")
 	w.xrs.Await("app", failing("render", "requirements", "stabilize"))
 }
+
+func TestEnvironmentConfigIsARequiredResource(t *testing.T) {
+	w := parallel(t)
+	configs, name := w.Kind("apiextensions.crossplane.io/v1beta1", "EnvironmentConfig").In(""), w.Name("env")
+	configs.Temporary(name, "data: {size: small}")
+	w.pipeline(func(c *h.Call) {
+		c.Status("value: '%s'", field(c.Require("env", configs.ByName(name)), "data.size"))
+	})
+	w.xrs.Create("app", "spec: {}")
+	w.xrs.Await("app", h.Synced, statusValue("[small]"))
+
+	configs.Patch(name, "data: {size: large}")
+	w.xrs.Await("app", statusValue("[large]"))
+	w.Still()
+}

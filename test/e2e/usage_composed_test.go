@@ -32,3 +32,25 @@ func TestUsageComposedWithAUserGoesStillAndOrdersDeletion(t *testing.T) {
 	usages.AwaitGone(usage)
 	w.widgets.AwaitGone("a-db")
 }
+
+func TestUsageComposedFromATemplateGoesStill(t *testing.T) {
+	w := parallel(t)
+	usages := w.Kind(protectionAPIs, "Usage")
+	w.widgets.Create("db", "spec: {}")
+	w.widgets.Create("app", "spec: {}")
+	w.CompositionOf("main", w.xrs, "resources: [%s]", asWritten.resource("usage",
+		usages.Base("spec: {of: %s, by: %s}", endOf(w.widgets, "db"), endOf(w.widgets, "app")),
+		patches(asWritten.fromXR("spec.value", "spec.reason"))))
+	w.start("a", "spec: {value: one}")
+	usage := usages.AwaitAll(1, h.Ready, h.Len("metadata.ownerReferences", 2))[0].Name()
+	w.Settle()
+
+	// A merge patch replaces lists, so it must carry the Usage controller's owner.
+	history := usages.Record()
+	w.xrs.Patch("a", "spec: {value: two}")
+	usages.Await(usage, h.Has(usageDetails, "two"))
+	w.Still()
+	for _, o := range history() {
+		w.Must(o.Check(h.Len("metadata.ownerReferences", 2)))
+	}
+}
