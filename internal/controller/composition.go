@@ -33,35 +33,35 @@ import (
 const functionPatience = 10 * time.Second
 
 // setupComposition adds the controllers that turn XRDs into CRDs, bind claims and compose XRs.
-func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
+func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) (*composite.Engine, error) {
 	// Nothing waits on this: before the manager starts, its cache only takes notes.
 	ctx := context.Background()
 	engine, err := newEngine(ctx, mgr, hub, o)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	policies, err := damping.Setup(mgr, func() { hub.Publish(composite.TopicPolicies) })
 	if err != nil {
-		return err
+		return nil, err
 	}
 	engine.Policies = policies.Policies
 	claims := &claim.Engine{Hub: hub, Policies: engine.Policies, Events: engine.Events, Metrics: engine.Metrics, Log: engine.Log, MergePatch: o.MergePatchClaims}
 	kinds, err := definition.Setup(mgr, engine, claims, policies.Load)
 	if err != nil {
-		return err
+		return nil, err
 	}
 
 	if err := onChange(ctx, mgr, &pkgv1.FunctionRevision{}, engine.Functions.Changed); err != nil {
-		return err
+		return nil, err
 	}
 	if err := onChange(ctx, mgr, &v1.Composition{}, func(before, after *v1.Composition) {
 		for _, c := range present(before, after) {
 			kinds.Reconsider(c.Name)
 		}
 	}); err != nil {
-		return err
+		return nil, err
 	}
-	return onChange(ctx, mgr, &v1.CompositionRevision{}, func(before, after *v1.CompositionRevision) {
+	return engine, onChange(ctx, mgr, &v1.CompositionRevision{}, func(before, after *v1.CompositionRevision) {
 		for _, r := range present(before, after) {
 			kinds.Reconsider(r.Labels[xpv1.LabelCompositionName])
 		}

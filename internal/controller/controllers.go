@@ -41,6 +41,10 @@ type Options struct {
 	MergePatchClaims bool
 	// Usages turns on the Usage controller and its webhook.
 	Usages bool
+	// Operations turns on the controllers of the three kinds of operation.
+	Operations bool
+	// FunctionControlledDeletion lets a Composition decide how its XRs are torn down.
+	FunctionControlledDeletion bool
 }
 
 // Setup adds core's controllers to mgr.
@@ -49,7 +53,7 @@ func Setup(mgr ctrl.Manager, o Options) error {
 	if err != nil {
 		return err
 	}
-	if err := setupComposition(mgr, hub, o); err != nil {
+	if _, err := setupComposition(mgr, hub, o); err != nil {
 		return err
 	}
 	if o.Usages {
