@@ -10,7 +10,6 @@ import (
 // was asked for would be a silent fault.
 type unbuiltFlags struct {
 	EnableFunctionResponseCache bool `hidden:""`
-	EnableOperations            bool `hidden:""`
 	EnablePipelineInspector     bool `hidden:""`
 	EnableExternalSecretStores  bool `hidden:""`
 	EnableEnvironmentConfigs    bool `hidden:""`
@@ -24,7 +23,6 @@ func (f *unbuiltFlags) refuseUnbuilt() error {
 		flag, why string
 	}{
 		{f.EnableFunctionResponseCache, "function-response-cache", notYet},
-		{f.EnableOperations, "operations", notYet},
 		{f.EnablePipelineInspector, "pipeline-inspector", notYet},
 		{f.EnableExternalSecretStores, "external-secret-stores", "was removed in Crossplane v2"},
 		{f.EnableEnvironmentConfigs, "environment-configs", "was replaced by function-environment-configs"},

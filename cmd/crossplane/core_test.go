@@ -53,6 +53,8 @@ func TestStartFlagsReachTheControllers(t *testing.T) {
 		"start --max-concurrent-reconciles=7 --max-reconcile-rate=9": func(o *options) { o.MaxConcurrentReconciles, o.MaxReconcileRate = 7, 9 },
 		"start --function-ttl=never --min-poll-interval=5s":          func(o *options) { o.FunctionTTL, o.MinPollInterval = "never", 5*time.Second },
 		"start --max-function-message-size=1G":                       func(o *options) { o.MaxFunctionMessageSize = 1e9 },
+		"start --enable-operations":                                  func(o *options) { o.Operations = true },
+		"start --enable-function-controlled-deletion":                func(o *options) { o.FunctionControlledDeletion = true },
 		"start --watch-cache-namespaced":                             func(o *options) { o.WatchNamespace = o.Namespace },
 		"start --restrict-namespaced-events=yes":                     func(o *options) { o.RestrictNamespacedEvents = true },
 	} {
@@ -106,7 +108,7 @@ func TestCrossplanesStartFlagsAreAccepted(t *testing.T) {
 func TestUnbuiltFeaturesAreRefusedByName(t *testing.T) {
 	for _, feature := range []string{
 		"function-response-cache",
-		"operations", "pipeline-inspector", "external-secret-stores", "environment-configs",
+		"pipeline-inspector", "external-secret-stores", "environment-configs",
 	} {
 		flag := "--enable-" + feature
 		if err := mustParse(t, "start "+flag).Start.refuseUnbuilt(); err == nil || !strings.Contains(err.Error(), flag) {

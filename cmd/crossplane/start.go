@@ -49,6 +49,9 @@ type startCmd struct {
 	EnableUsages    bool `default:"true" help:"Enforce Usages, unless webhooks are off."`
 	EnableSSAClaims bool `default:"true" help:"Write claims to their XRs by server-side apply. If false, by merge patch."`
 
+	EnableOperations                 bool `help:"Run Operations, CronOperations and WatchOperations."`
+	EnableFunctionControlledDeletion bool `help:"Let a Composition's deletionPolicy decide how its XRs are torn down."`
+
 	RestrictNamespacedEvents bool `help:"Record no events on cluster-scoped objects or in the default namespace."`
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
 
@@ -126,17 +129,19 @@ func (c *startCmd) Run(debug debugFlag) error {
 
 func (c *startCmd) controllerOptions() controller.Options {
 	o := controller.Options{
-		Namespace:                c.Namespace,
-		ServiceAccount:           c.ServiceAccount,
-		MaxConcurrentReconciles:  defaultConcurrency,
-		SyncInterval:             c.SyncInterval,
-		MinPollInterval:          c.MinPollInterval,
-		FunctionTTL:              c.FunctionTTL,
-		StrictReadiness:          c.Readiness == "strict",
-		MaxFunctionMessageSize:   int(c.MaxFunctionMessageSize),
-		RestrictNamespacedEvents: c.RestrictNamespacedEvents,
-		MergePatchClaims:         !c.EnableSSAClaims,
-		Usages:                   c.EnableUsages && c.EnableWebhooks,
+		Namespace:                  c.Namespace,
+		ServiceAccount:             c.ServiceAccount,
+		MaxConcurrentReconciles:    defaultConcurrency,
+		SyncInterval:               c.SyncInterval,
+		MinPollInterval:            c.MinPollInterval,
+		FunctionTTL:                c.FunctionTTL,
+		StrictReadiness:            c.Readiness == "strict",
+		MaxFunctionMessageSize:     int(c.MaxFunctionMessageSize),
+		RestrictNamespacedEvents:   c.RestrictNamespacedEvents,
+		MergePatchClaims:           !c.EnableSSAClaims,
+		Usages:                     c.EnableUsages && c.EnableWebhooks,
+		Operations:                 c.EnableOperations,
+		FunctionControlledDeletion: c.EnableFunctionControlledDeletion,
 	}
 	if c.MaxReconcileRate != nil {
 		o.MaxReconcileRate, o.MaxConcurrentReconciles = *c.MaxReconcileRate, *c.MaxReconcileRate
