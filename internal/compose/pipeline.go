@@ -80,7 +80,7 @@ func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 	desired := &fnv1.State{}
 	for _, step := range in.Revision.Pipeline {
 		req := &fnv1.RunFunctionRequest{Observed: observed, Desired: desired, Context: cmp.Or(p.Context, &structpb.Struct{})}
-		rsp, err := c.runStep(ctx, step, req, in.Hints[step.Step])
+		rsp, err := c.RunStep(ctx, step, req, in.Hints[step.Step])
 		if err != nil {
 			return fmt.Errorf("cannot run Composition pipeline step %q: %w", step.Step, err)
 		}
@@ -94,7 +94,7 @@ func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 		return err
 	}
 	xr := desired.GetComposite()
-	p.Composite, p.CompositeReady, p.ConnectionDetails = fromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
+	p.Composite, p.CompositeReady, p.ConnectionDetails = FromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
 	return nil
 }
 
@@ -106,7 +106,9 @@ func FunctionOf(step xpv1.PipelineStep) string {
 	return step.FunctionRef.Name
 }
 
-func (c Composer) runStep(ctx context.Context, step xpv1.PipelineStep, req *fnv1.RunFunctionRequest, hint *fnv1.Requirements) (*fnv1.RunFunctionResponse, error) {
+// RunStep adds a step's input and credentials to req, and calls its function
+// until its requirements are met.
+func (c Composer) RunStep(ctx context.Context, step xpv1.PipelineStep, req *fnv1.RunFunctionRequest, hint *fnv1.Requirements) (*fnv1.RunFunctionResponse, error) {
 	function := FunctionOf(step)
 	if function == "" {
 		return nil, errors.New("it has no functionRef.name; naming a package in function is not supported yet")

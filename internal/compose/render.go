@@ -29,7 +29,7 @@ func render(in Input, desired map[string]*fnv1.Resource) ([]Resource, error) {
 	resources := make([]Resource, 0, len(desired))
 	for _, name := range slices.Sorted(maps.Keys(desired)) {
 		d := desired[name]
-		r := Resource{Name: name, Ready: d.GetReady(), Object: &unstructured.Unstructured{Object: fromStruct(d.GetResource())}}
+		r := Resource{Name: name, Ready: d.GetReady(), Object: &unstructured.Unstructured{Object: FromStruct(d.GetResource())}}
 		if err := r.complete(in.XR, in.Observed[name]); err != nil {
 			return nil, fmt.Errorf("cannot render composed resource %q: %w", name, err)
 		}
@@ -184,9 +184,9 @@ func joinName(prefix, suffix string) string {
 	return prefix + suffix
 }
 
-// fromStruct is like AsMap, but gives whole numbers as int64, as decoding the
+// FromStruct is like AsMap, but gives whole numbers as int64, as decoding the
 // API server's JSON does.
-func fromStruct(s *structpb.Struct) map[string]any {
+func FromStruct(s *structpb.Struct) map[string]any {
 	m := make(map[string]any, len(s.GetFields()))
 	for k, v := range s.GetFields() {
 		m[k] = fromValue(v)
@@ -197,7 +197,7 @@ func fromStruct(s *structpb.Struct) map[string]any {
 func fromValue(v *structpb.Value) any {
 	switch k := v.GetKind().(type) {
 	case *structpb.Value_StructValue:
-		return fromStruct(k.StructValue)
+		return FromStruct(k.StructValue)
 	case *structpb.Value_ListValue:
 		list := make([]any, len(k.ListValue.GetValues()))
 		for i, item := range k.ListValue.GetValues() {

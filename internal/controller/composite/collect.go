@@ -169,7 +169,7 @@ func (p *pass) delete(ctx context.Context, f found) error {
 		return errStale
 	}
 	p.pair.metrics.wrote(writeFailed)
-	return fmt.Errorf("cannot delete composed resource %q, which is no longer desired: %w", f.name, p.explain(err, f.informer, f.object.GetNamespace(), "patch", "delete"))
+	return fmt.Errorf("cannot delete composed resource %q, which is no longer desired: %w", f.name, p.Explain(err, f.informer, f.object.GetNamespace(), "patch", "delete"))
 }
 
 // unlabel keeps selectors from picking an object up while it is going.

@@ -78,7 +78,7 @@ func (p *pass) decide(ctx context.Context) error {
 
 		inf, err := p.deps.Use(ctx, composedKey(t.ref.GVK()))
 		if err != nil {
-			t.err = p.explain(err, inf, "", "list", "watch")
+			t.err = p.Explain(err, inf, "", "list", "watch")
 			continue
 		}
 		if !inf.Mapping().Namespaced && p.live.GetNamespace() != "" {
@@ -120,7 +120,7 @@ func (p *pass) locate(ctx context.Context, t *task) (err error) {
 		t.live, err = p.deps.Peek(t.informer, name)
 	}
 	if err != nil || t.live == nil {
-		return p.explain(err, t.informer, name.Namespace, "get")
+		return p.Explain(err, t.informer, name.Namespace, "get")
 	}
 	return p.checkController(t.live)
 }

@@ -63,8 +63,8 @@ type permissionError string
 
 func (e permissionError) Error() string { return string(e) }
 
-// explain rewrites a refusal by RBAC so that it says what to grant.
-func (p *pass) explain(err error, inf *watch.Informer, namespace string, verbs ...string) error {
+// Explain rewrites a refusal by RBAC so that it says what to grant.
+func (e *Engine) Explain(err error, inf *watch.Informer, namespace string, verbs ...string) error {
 	// Admission and quotas answer Forbidden too, in other words.
 	if !apierrors.IsForbidden(err) || !strings.Contains(err.Error(), " cannot ") || !strings.Contains(err.Error(), " in API group ") {
 		return err
@@ -75,7 +75,7 @@ func (p *pass) explain(err error, inf *watch.Informer, namespace string, verbs .
 		where = " in namespace " + namespace
 	}
 	return permissionError(fmt.Sprintf("%s is not allowed to %v resource %s/%s%s (forbidden); grant that in a ClusterRole labelled rbac.crossplane.io/aggregate-to-crossplane: \"true\"",
-		p.Identity, verbs, m.Resource.GroupResource(), m.Resource.Version, where))
+		e.Identity, verbs, m.Resource.GroupResource(), m.Resource.Version, where))
 }
 
 // failures sums up the tasks that failed, or returns nil.

@@ -44,7 +44,10 @@ func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	}
 }
 
-func (f *Functions) call(ctx context.Context, name string, req *fnv1.RunFunctionRequest) (*fnv1.RunFunctionResponse, error) {
+// Active returns a function's active revision, which is shared, or nil if it has
+// none. It makes deps depend on the answer.
+func (f *Functions) Active(ctx context.Context, deps *watch.Subscriber, name string) (*pkgv1.FunctionRevision, error) {
+	deps.Follow(functionTopic(name))
 	revisions := &pkgv1.FunctionRevisionList{}
 	if err := f.Cache.List(ctx, revisions, client.MatchingLabels{pkgv1.LabelParentPackage: name}, client.UnsafeDisableDeepCopy); err != nil {
 		return nil, fmt.Errorf("cannot list FunctionRevisions: %w", err)
@@ -55,7 +58,15 @@ func (f *Functions) call(ctx context.Context, name string, req *fnv1.RunFunction
 			active = r
 		}
 	}
+	return active, nil
+}
+
+// Call sends one request to a function's active revision, and makes deps depend on that.
+func (f *Functions) Call(ctx context.Context, deps *watch.Subscriber, name string, req *fnv1.RunFunctionRequest) (*fnv1.RunFunctionResponse, error) {
+	active, err := f.Active(ctx, deps, name)
 	switch {
+	case err != nil:
+		return nil, err
 	case active == nil:
 		return nil, fmt.Errorf("function %q has no active FunctionRevision; install it, or correct the step's functionRef", name)
 	case active.Status.Endpoint == "":

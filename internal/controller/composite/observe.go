@@ -93,10 +93,10 @@ func (p *pass) get(ctx context.Context, ref compose.Ref) (*unstructured.Unstruct
 		inf, err = p.deps.Use(ctx, composedKey(ref.GVK().GroupKind().WithVersion(unknown.Served)))
 	}
 	if err != nil {
-		return nil, nil, p.explain(err, inf, ref.Namespace, "list", "watch")
+		return nil, nil, p.Explain(err, inf, ref.Namespace, "list", "watch")
 	}
 	object, err := p.deps.Get(ctx, inf, types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name})
-	return object, inf, p.explain(err, inf, ref.Namespace, "get")
+	return object, inf, p.Explain(err, inf, ref.Namespace, "get")
 }
 
 // rememberedName lets a removed annotation be repaired like any other drift.

@@ -100,11 +100,11 @@ func (p *pass) publishSecret(ctx context.Context) error {
 	name, intent := types.NamespacedName{Namespace: to["namespace"], Name: to["name"]}, p.connectionSecret(to)
 	inf, err := p.deps.Use(ctx, watch.Key{GVK: intent.GroupVersionKind(), Lazy: true})
 	if err != nil {
-		return p.explain(err, inf, "", "list", "watch")
+		return p.Explain(err, inf, "", "list", "watch")
 	}
 	live, err := p.deps.Get(ctx, inf, name)
 	if err != nil {
-		return p.explain(err, inf, name.Namespace, "get")
+		return p.Explain(err, inf, name.Namespace, "get")
 	}
 
 	request := apply.Request{Intent: intent, Merge: true}
@@ -134,7 +134,7 @@ func (p *pass) publishSecret(ctx context.Context) error {
 			_, _ = inf.Live(ctx, name)
 			return errStale
 		} else if err != nil {
-			return p.explain(err, inf, name.Namespace, "create", "patch")
+			return p.Explain(err, inf, name.Namespace, "create", "patch")
 		}
 		p.deps.Wrote(inf, result)
 		p.memory.secret.Learn(result, intent, apply.CompareMerge(result, intent))

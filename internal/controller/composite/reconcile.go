@@ -215,8 +215,7 @@ func (p *pass) compose(ctx context.Context) (err error) {
 }
 
 func (p *pass) call(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (rsp *fnv1.RunFunctionResponse, err error) {
-	p.deps.Follow(functionTopic(function))
-	if waitErr := p.slot.Call(ctx, function, func() { rsp, err = p.Functions.call(ctx, function, req) }); waitErr != nil {
+	if waitErr := p.slot.Call(ctx, function, func() { rsp, err = p.Functions.Call(ctx, p.deps, function, req) }); waitErr != nil {
 		return nil, fmt.Errorf("function %q is too busy with other XRs: %w", function, waitErr)
 	}
 	return rsp, err

@@ -26,40 +26,50 @@ func (p *pass) redact(message string) string {
 	if message == "" {
 		return ""
 	}
-	var values []string
-	add := func(objects ...*unstructured.Unstructured) {
-		for _, o := range objects {
-			if apply.IsSecret(o) {
-				values = append(values, secretValues(o)...)
-			}
-		}
-	}
+	var values Secrets
 	for _, objects := range p.source.resources {
-		add(objects...)
+		values.Add(objects...)
 	}
 	if p.observed != nil {
 		for _, f := range p.observed.found {
-			add(f.object)
+			values.Add(f.object)
 		}
 	}
 	if p.plan != nil {
 		for _, r := range p.plan.Resources {
-			add(r.Object)
+			values.Add(r.Object)
 		}
 		for _, v := range p.plan.ConnectionDetails {
 			values = append(values, string(v))
 		}
 	}
+	return events.Shorten(values.Redact(message))
+}
+
+// Secrets are values that must not be published.
+type Secrets []string
+
+// Add takes in the values of those objects that are Secrets.
+func (s *Secrets) Add(objects ...*unstructured.Unstructured) {
+	for _, o := range objects {
+		if apply.IsSecret(o) {
+			*s = append(*s, secretValues(o)...)
+		}
+	}
+}
+
+// Redact replaces the values in a message.
+func (s *Secrets) Redact(message string) string {
 	// The longest goes first, or a value inside it would leave the rest showing.
-	slices.SortFunc(values, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	for _, v := range values {
+	slices.SortFunc(*s, func(a, b string) int { return cmp.Compare(len(b), len(a)) })
+	for _, v := range *s {
 		if v = strings.TrimSpace(v); len(v) >= minSecretLength {
 			asJSON, _ := json.Marshal(v) // A string always encodes.
 			asGo := strconv.Quote(v)
 			message = strings.NewReplacer(v, redacted, asGo[1:len(asGo)-1], redacted, string(asJSON[1:len(asJSON)-1]), redacted).Replace(message)
 		}
 	}
-	return events.Shorten(message)
+	return message
 }
 
 // secretValues returns a Secret's values, both encoded and not.

@@ -57,7 +57,8 @@ func documentPath(gv schema.GroupVersion) string {
 	return path.Join("apis", gv.Group, gv.Version)
 }
 
-func (s *Schemas) get(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
+// Get returns a kind's schema, or nil if the kind is unknown.
+func (s *Schemas) Get(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.groups[gvk.Group]

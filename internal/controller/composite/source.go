@@ -57,35 +57,44 @@ func (s *source) Resources(ctx context.Context, sel *fnv1.ResourceSelector) ([]*
 	if objects, asked := s.resources[q]; asked {
 		return objects, nil
 	}
+	objects, err := s.pass.Fetch(ctx, s.pass.deps, sel)
+	if err == nil {
+		s.resources[q] = objects
+	}
+	return objects, err
+}
+
+// Fetch returns the objects that a function requires, and makes deps depend on them.
+func (e *Engine) Fetch(ctx context.Context, deps *watch.Subscriber, sel *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error) {
+	q := queryOf(sel)
 	if q.gvk.Kind == "" || q.gvk.Version == "" {
 		return nil, errors.New("the selector needs a valid apiVersion and a kind")
 	}
-	inf, err := s.pass.deps.Use(ctx, watch.Key{GVK: q.gvk, Lazy: true})
+	inf, err := deps.Use(ctx, watch.Key{GVK: q.gvk, Lazy: true})
 	if err != nil {
-		return nil, s.pass.explain(err, inf, "", "list", "watch")
+		return nil, e.Explain(err, inf, "", "list", "watch")
 	}
 
 	var objects []*unstructured.Unstructured
 	if _, byName := sel.GetMatch().(*fnv1.ResourceSelector_MatchName); !byName {
-		objects, err = s.pass.deps.List(ctx, inf, q.namespace, sel.GetMatchLabels().GetLabels())
+		objects, err = deps.List(ctx, inf, q.namespace, sel.GetMatchLabels().GetLabels())
 	} else if q.name != "" {
 		var o *unstructured.Unstructured
-		if o, err = s.pass.deps.Get(ctx, inf, types.NamespacedName{Namespace: q.namespace, Name: q.name}); o != nil {
+		if o, err = deps.Get(ctx, inf, types.NamespacedName{Namespace: q.namespace, Name: q.name}); o != nil {
 			objects = append(objects, o)
 		}
 	} else {
 		return nil, errors.New("the selector's name is empty")
 	}
 	if err != nil {
-		return nil, s.pass.explain(err, inf, q.namespace, "get")
+		return nil, e.Explain(err, inf, q.namespace, "get")
 	}
-	s.resources[q] = objects
 	return objects, nil
 }
 
 func (s *source) Schema(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
 	s.pass.deps.Follow(schemaTopic(gvk.Group))
-	openAPI, err := s.pass.Schemas.get(ctx, gvk)
+	openAPI, err := s.pass.Schemas.Get(ctx, gvk)
 	if err == nil {
 		s.schemas[gvk] = openAPI
 	}

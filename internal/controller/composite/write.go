@@ -217,7 +217,7 @@ func (p *pass) send(ctx context.Context, t *task) error {
 			return cmp.Or(p.checkController(live), err)
 		}
 	}
-	return p.explain(err, t.informer, t.ref.Namespace, "create", "patch")
+	return p.Explain(err, t.informer, t.ref.Namespace, "create", "patch")
 }
 
 // adopt turns a create into a merge patch, unless another owner has the object.
