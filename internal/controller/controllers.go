@@ -10,6 +10,7 @@ import (
 	"github.com/stillplane/stillplane/internal/controller/revision"
 	"github.com/stillplane/stillplane/internal/controller/usage"
 	"github.com/stillplane/stillplane/internal/watch"
+	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 // Options are the settings of "core start" that reach the controllers.
@@ -32,6 +33,8 @@ type Options struct {
 	StrictReadiness bool
 	// MaxFunctionMessageSize bounds a function's request and response, in bytes.
 	MaxFunctionMessageSize int
+	// Pipelines has the response cache and the inspector, if they are on.
+	Pipelines xfn.Pipelines
 	// RestrictNamespacedEvents rules out events on cluster-scoped objects and
 	// in the default namespace.
 	RestrictNamespacedEvents bool

@@ -140,15 +140,13 @@ func (c *Clients) connect(t Target) (*conn, error) {
 	}
 	c.drop(t.Name)
 
-	retry := backoff.DefaultConfig
-	retry.BaseDelay, retry.MaxDelay = 50*time.Millisecond, 3*time.Second
 	dns := &refresher{Builder: resolver.Get("dns")}
 	cc, err := grpc.NewClient(t.Endpoint,
 		grpc.WithTransportCredentials(c.Credentials),
 		grpc.WithResolvers(dns),
 		grpc.WithDisableServiceConfig(),
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig":[{"round_robin":{}}]}`),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 10 * time.Second}),
+		reconnectSoon(),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: 5 * time.Second}),
 	)
 	if err != nil {
@@ -159,6 +157,13 @@ func (c *Clients) connect(t Target) (*conn, error) {
 	}
 	c.conns[t.Name] = &conn{ClientConn: cc, target: t, dns: dns}
 	return c.conns[t.Name], nil
+}
+
+// reconnectSoon replaces gRPC's backoff, which grows to two minutes.
+func reconnectSoon() grpc.DialOption {
+	retry := backoff.DefaultConfig
+	retry.BaseDelay, retry.MaxDelay = 50*time.Millisecond, 3*time.Second
+	return grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 10 * time.Second})
 }
 
 // Forget closes the connection to a function, which fails its calls in flight.

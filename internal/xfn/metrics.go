@@ -62,3 +62,30 @@ func (m *Metrics) forget(function string) {
 func has(rsp *fnv1.RunFunctionResponse, s fnv1.Severity) bool {
 	return slices.ContainsFunc(rsp.GetResults(), func(r *fnv1.Result) bool { return r.GetSeverity() == s })
 }
+
+type cacheMetrics struct {
+	hits, misses, errors, writes, deletes, bytesWritten, bytesDeleted *prometheus.CounterVec
+	readSeconds, writeSeconds                                         *prometheus.HistogramVec
+}
+
+func newCacheMetrics(r prometheus.Registerer) cacheMetrics {
+	const prefix = "function_run_function_response_cache_"
+	f, labels := promauto.With(r), []string{"function_name"}
+	counter := func(name, help string) *prometheus.CounterVec {
+		return f.NewCounterVec(prometheus.CounterOpts{Name: prefix + name + "_total", Help: help}, labels)
+	}
+	histogram := func(name, help string) *prometheus.HistogramVec {
+		return f.NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name + "_seconds", Help: help}, labels)
+	}
+	return cacheMetrics{
+		hits:         counter("hits", "Steps answered from the cache."),
+		misses:       counter("misses", "Steps that the cache could not answer."),
+		errors:       counter("errors", "Cache files that could not be read, written or deleted."),
+		writes:       counter("writes", "Responses stored."),
+		deletes:      counter("deletes", "Expired or corrupt files deleted."),
+		bytesWritten: counter("bytes_written", "Size of the files stored."),
+		bytesDeleted: counter("bytes_deleted", "Size of the files deleted."),
+		readSeconds:  histogram("read", "How long it took to look for a response."),
+		writeSeconds: histogram("write", "How long it took to store a response."),
+	}
+}
