@@ -145,6 +145,9 @@ func (e *Env) finish() {
 	if e.T.Failed() {
 		e.report(ctx)
 	}
+	if e.suite.Throwaway {
+		return
+	}
 	core := e.suite.core
 	if e.alone && e.suite.proxy != nil {
 		e.suite.proxy.Heal("")

@@ -69,7 +69,12 @@ func (s *Suite) install(ctx context.Context) error {
 		s.webhookPort, mounts[serverSecret] = ports[0], "webhook-tls"
 		args = append(args, "--enable-webhooks", "--tls-server-secret-name="+serverSecret, "--webhook-url=https://"+loopback(s.webhookPort))
 	}
-	if out, err := s.command(ctx, args...).CombinedOutput(); err != nil {
+	out, err := s.command(ctx, args...).CombinedOutput()
+	// Upstream's init uses its CRDs before they are served, and relies on the kubelet to run it again.
+	for tries := 0; err != nil && s.Binary != "" && tries < 3; tries++ {
+		out, err = s.command(ctx, args...).CombinedOutput()
+	}
+	if err != nil {
 		return fmt.Errorf("core init: %w\n%s", err, out)
 	}
 

@@ -45,6 +45,11 @@ func (e *Env) HeapMiB() float64 {
 	return e.Metrics().Sum("go_memstats_heap_alloc_bytes") / (1 << 20)
 }
 
+// Profile returns one of core's profiles, such as "heap" or "profile?seconds=5".
+func (e *Env) Profile(name string) ([]byte, error) {
+	return httpGet(e.T.Context(), e.suite.core.profile, "/debug/pprof/"+name)
+}
+
 // Sum adds up a metric's series that have the given label names and values. A
 // histogram counts its observations.
 func (m Metrics) Sum(name string, labels ...string) float64 {

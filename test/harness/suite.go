@@ -4,6 +4,7 @@
 package harness
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -42,6 +43,11 @@ type Suite struct {
 	NoWebhooks bool
 	// Flags go to every "core start", and Environ to every run of the binary.
 	Flags, Environ []string
+	// Binary is the crossplane binary to run. The default is $STILLPLANE_BINARY,
+	// or else a build of the checkout.
+	Binary string
+	// Throwaway is for a suite that serves one test, which need not tidy up.
+	Throwaway bool
 
 	once sync.Once
 	err  error
@@ -80,7 +86,7 @@ func (s *Suite) start(ctx context.Context) (err error) {
 	if s.dir, err = os.MkdirTemp("", "stillplane-test-"); err != nil {
 		return err
 	}
-	if s.binary, err = findBinary(ctx, s.dir); err != nil {
+	if s.binary, err = findBinary(ctx, cmp.Or(s.Binary, os.Getenv("STILLPLANE_BINARY")), s.dir); err != nil {
 		return err
 	}
 	s.plane, err = devplane.Start(ctx, devplane.Options{Dir: filepath.Join(s.dir, "plane"), AuditLog: true, Progress: os.Stderr})
@@ -128,14 +134,19 @@ func (s *Suite) Stop() error {
 	return errors.Join(errs...)
 }
 
-// findBinary returns STILLPLANE_BINARY, or builds the checkout into dir.
-func findBinary(ctx context.Context, dir string) (string, error) {
-	if path := os.Getenv("STILLPLANE_BINARY"); path != "" {
-		if _, err := os.Stat(path); err != nil {
-			return "", fmt.Errorf("STILLPLANE_BINARY: %w", err)
-		}
-		return filepath.Abs(path)
+// findBinary returns the given binary, or else builds the checkout into dir.
+func findBinary(ctx context.Context, given, dir string) (string, error) {
+	if given == "" {
+		return Build(ctx, dir)
 	}
+	if _, err := os.Stat(given); err != nil {
+		return "", fmt.Errorf("cannot use the given binary: %w", err)
+	}
+	return filepath.Abs(given)
+}
+
+// Build builds the checkout into dir, and returns the binary's path.
+func Build(ctx context.Context, dir string) (string, error) {
 	mod, err := exec.CommandContext(ctx, "go", "env", "GOMOD").Output()
 	if err != nil {
 		return "", fmt.Errorf("cannot find the module: %w", err)
