@@ -20,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -48,6 +49,9 @@ type kindWatch struct {
 }
 
 func setupProtection(env *steady.Env, namespace string) error {
+	if ok, err := rights.Allow(env.Manager, "provider deletion protection", rights.Protection); !ok {
+		return err
+	}
 	hub, err := watch.NewHub(env.Manager.GetConfig(), namespace, env.Manager.GetLogger())
 	if err != nil {
 		return err

@@ -102,6 +102,10 @@ func activeMRD(o *unstructured.Unstructured) bool {
 
 // peek returns an object's metadata from the cache, or nil.
 func (m *manager) peek(ctx context.Context, k key) (client.Object, error) {
+	if !m.mayUse(k.gvk) {
+		// The cache would wait for ever.
+		return nil, steady.Await(fmt.Errorf("%s: core has no rights in %s; grant them and restart core", k, k.gvk.Group))
+	}
 	o := cached(k.gvk)
 	switch err := m.Client.Get(ctx, client.ObjectKey{Name: k.name}, o); {
 	case apierrors.IsNotFound(err):

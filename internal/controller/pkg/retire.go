@@ -85,6 +85,9 @@ func (r *revisions) where(ctx context.Context, parent string, match func(pkgv1.P
 // release gives up control of a revision's objects, and stays their owner.
 func (r *revisions) release(ctx context.Context, rev pkgv1.PackageRevision) error {
 	return each(ctx, r.Establishers, rev.GetObjects(), func(ctx context.Context, ref xpv2.TypedReference) error {
+		if !r.mayUse(ref.GroupVersionKind()) {
+			return nil // Whoever can write it next may take it from an inactive revision.
+		}
 		o, err := r.peek(ctx, keyOf(ref))
 		if err != nil || o == nil || !metav1.IsControlledBy(o, rev) {
 			return err

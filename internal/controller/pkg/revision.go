@@ -105,6 +105,9 @@ func (p *pass) install(ctx context.Context, unserved error) error {
 	e := p.establisher()
 	intact, err := p.intact(ctx, e)
 	if err != nil {
+		if !steady.IsOvertaken(err) {
+			steady.Set(p.rev, xpv2.ReconcileError(errors.New(steady.Brief(err))))
+		}
 		return err
 	}
 	entry, err := p.lockEntry(ctx)

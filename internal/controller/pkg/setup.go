@@ -29,6 +29,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/crdupgrade"
 	"github.com/stillplane/stillplane/internal/pkgstore"
@@ -144,6 +145,8 @@ type manager struct {
 	*steady.Env
 	Options
 	migrator crdupgrade.Migrator
+	// operations is false if core has no rights in their API group.
+	operations bool
 
 	// lockWrites keeps our own revisions from conflicting over the Lock.
 	lockWrites sync.Mutex
@@ -157,6 +160,9 @@ func Setup(env *steady.Env, o Options) error {
 	}
 	o.Store.Configs, o.Store.Kube = env.Client, kube
 	m := &manager{Env: env, Options: o, migrator: crdupgrade.Migrator{Client: env.Live, Discovery: kube.DiscoveryClient}}
+	if m.operations, err = rights.Granted(env.Manager, rights.Operations); err != nil {
+		return err
+	}
 
 	lock := func(context.Context, client.Object) []string { return []string{lockName} }
 	sources := []source.Source{m.Watch(&pkgv1beta1.Lock{}, lock, steady.Edited()), m.Watch(&pkgv1beta1.ImageConfig{}, lock)}
@@ -204,7 +210,9 @@ func (m *manager) setupRevisions(k *kind) error {
 		m.Watch(&pkgv1beta1.ImageConfig{}, m.Every(k.revisions())),
 	}
 	for _, gvk := range k.installs {
-		sources = append(sources, m.WatchAfter(repairDelay, cached(gvk), owners, changed(func(o client.Object) any { return outline(o) })))
+		if m.mayUse(gvk) {
+			sources = append(sources, m.WatchAfter(repairDelay, cached(gvk), owners, changed(func(o client.Object) any { return outline(o) })))
+		}
 	}
 	if k.runs() {
 		sources = append(sources, m.Watch(steady.Metadata(secretKind), r.usersOfSecret))
@@ -221,6 +229,11 @@ func (m *manager) setupRevisions(k *kind) error {
 		)
 	}
 	return loop.Start(m.Env, sources...)
+}
+
+// mayUse reports whether core has rights to a kind that packages install.
+func (m *manager) mayUse(gvk schema.GroupVersionKind) bool {
+	return m.operations || gvk.Group != rights.Operations.Group
 }
 
 // deploys reports whether core runs packages of a kind.

@@ -10,12 +10,15 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
+	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // An index finds the Usages of an object. Every replica has one, since every
 // replica serves the webhook.
 type index struct {
+	// granted are the kinds that core may use. The others have no informer.
+	granted   []int
 	informers [len(kinds)]*watch.Informer
 
 	mu      sync.Mutex
@@ -23,24 +26,29 @@ type index struct {
 	keys    map[target]map[key]struct{}
 }
 
-func newIndex(hub *watch.Hub) (x *index, stop func()) {
+// newIndex leaves out the kinds of protection.crossplane.io unless told otherwise.
+func newIndex(hub *watch.Hub, protection bool) (x *index, stop func()) {
 	x = &index{targets: map[key]target{}, keys: map[target]map[key]struct{}{}}
 	// A listener can be called before Listen returns, and refresh needs the
 	// informers, so they are acquired first.
 	release := func() {}
 	for kind, k := range kinds {
+		if k.Group == rights.Protection.Group && !protection {
+			continue
+		}
+		x.granted = append(x.granted, kind)
 		inf, stop := hub.Listen(watch.Key{GVK: k.GroupVersionKind}, func(watch.Event) {})
 		x.informers[kind], release = inf, both(release, stop)
 	}
 	// The controller reports a Usage that cannot be decoded.
-	return x, both(release, listen(hub, func(k key) { _, _ = x.refresh(k) }))
+	return x, both(release, x.listen(hub, func(k key) { _, _ = x.refresh(k) }))
 }
 
 // listen calls fn for each Usage that exists or changes.
-func listen(hub *watch.Hub, fn func(key)) (stop func()) {
+func (x *index) listen(hub *watch.Hub, fn func(key)) (stop func()) {
 	stop = func() {}
-	for kind, k := range kinds {
-		_, next := hub.Listen(watch.Key{GVK: k.GroupVersionKind}, func(e watch.Event) { fn(key{kind, e.Name}) })
+	for _, kind := range x.granted {
+		_, next := hub.Listen(watch.Key{GVK: kinds[kind].GroupVersionKind}, func(e watch.Event) { fn(key{kind, e.Name}) })
 		stop = both(stop, next)
 	}
 	return stop
@@ -50,17 +58,16 @@ func both(a, b func()) func() { return func() { a(); b() } }
 
 // ready returns nil once the index is complete.
 func (x *index) ready(ctx context.Context) error {
-	for _, inf := range x.informers {
-		if err := inf.Ready(ctx); err != nil && !unavailable(err) {
+	for _, kind := range x.granted {
+		if err := x.informers[kind].Ready(ctx); err != nil && !unavailable(err) {
 			return err
 		}
 	}
 	return nil
 }
 
-// unavailable reports whether core cannot have Usages of some kind. The v1.20
-// chart grants it nothing in protection.crossplane.io, and the legacy kind must
-// work there.
+// unavailable reports whether core cannot have Usages of some kind. Its CRD, or
+// core's right to it, may go while core runs, and the other kinds must work on.
 func unavailable(err error) bool {
 	_, unknown := errors.AsType[*watch.UnknownKindError](err)
 	return unknown || apierrors.IsForbidden(err) || apierrors.IsNotFound(err)

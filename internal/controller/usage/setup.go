@@ -13,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/source"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
@@ -37,7 +38,11 @@ func Setup(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 	if err != nil {
 		return fmt.Errorf("cannot create the Usage webhook's client: %w", err)
 	}
-	x, stop := newIndex(hub)
+	protection, err := rights.Allow(mgr, "Usage and ClusterUsage", rights.Protection)
+	if err != nil {
+		return err
+	}
+	x, stop := newIndex(hub, protection)
 	if err := mgr.Add(onShutdown(stop)); err != nil {
 		return fmt.Errorf("cannot set up the Usage index: %w", err)
 	}
@@ -62,7 +67,7 @@ func Setup(mgr ctrl.Manager, hub *watch.Hub, o Options) error {
 	if err == nil {
 		err = c.Watch(source.TypedFunc[key](func(ctx context.Context, q workqueue.TypedRateLimitingInterface[key]) error {
 			r.enqueue = q.Add
-			context.AfterFunc(ctx, listen(hub, q.Add))
+			context.AfterFunc(ctx, x.listen(hub, q.Add))
 			return nil
 		}))
 	}

@@ -77,8 +77,8 @@ func decodeDeletion(req admission.Request) (*unstructured.Unstructured, metav1.D
 
 func (g *guard) listUsagesOf(ctx context.Context, o *unstructured.Unstructured) ([]*usage, error) {
 	var found []*usage
-	for kind, k := range kinds {
-		namespace := ""
+	for _, kind := range g.index.granted {
+		k, namespace := kinds[kind], ""
 		if k.namespaced {
 			namespace = g.namespace
 		}
