@@ -4,10 +4,19 @@ RUN       ?= .
 COUNT     ?= 20
 TESTFLAGS ?=
 
-.PHONY: help build run servers test lint generate verify deflake bench
+RELEASE         ?= $(shell sed -n 's/^var Release = "\(.*\)"$$/\1/p' internal/version/version.go)
+IMAGE_PLATFORMS ?= linux_amd64 linux_arm64
+DIST_PLATFORMS  ?= linux_amd64 linux_arm64 darwin_amd64 darwin_arm64
+
+# A release's bytes depend on the version of Go and on these settings, so none is left to the machine.
+RELEASE_GO ?= go1.26.8
+release_go  = GOTOOLCHAIN=$(RELEASE_GO) GOFLAGS=-mod=readonly GOWORK=off GOAMD64=v1 GOARM64=v8.0 GOFIPS140=off go
+binaries    = $(1:%=bin/release/%/crossplane)
+
+.PHONY: help build run servers test lint generate verify deflake bench image dist test-release test-swap soak FORCE
 
 help: ## List the targets.
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
 
 build: ## Build bin/crossplane.
 	@echo "Building bin/crossplane. The first build takes a few minutes."
@@ -39,3 +48,24 @@ deflake: servers ## Repeat tests COUNT times in random order, until one fails.
 
 bench: servers ## Run the benchmarks, one package at a time.
 	go test -timeout 0 -p 1 -run '^$$' -bench '$(RUN)' -benchmem $(TESTFLAGS) $(PKGS)
+
+test-swap: servers ## Swap with a Crossplane binary and back: UPSTREAM=<binary> UPSTREAM_CRDS=<directory>.
+	@test -n '$(UPSTREAM)' -a -n '$(UPSTREAM_CRDS)' || { echo 'Set UPSTREAM and UPSTREAM_CRDS. See docs/migrating.md.' >&2; exit 2; }
+	STILLPLANE_UPSTREAM='$(abspath $(UPSTREAM))' STILLPLANE_UPSTREAM_CRDS='$(abspath $(UPSTREAM_CRDS))' go test -timeout 30m -count 1 -v -run '$(RUN)' $(TESTFLAGS) ./test/swap
+
+soak: servers ## Run the whole product under random faults.
+	go test -timeout 0 -count 1 -v -run '$(RUN)' $(TESTFLAGS) ./test/soak
+
+image: $(call binaries,$(IMAGE_PLATFORMS)) ## Build dist/image.tar. PUSH=<host>/<repository> also pushes it.
+	$(release_go) run ./cluster/crdgen -described -out bin/release/crds
+	$(release_go) run ./cluster/release image --release '$(RELEASE)' --crds bin/release/crds --out dist/image.tar --push '$(PUSH)' $^
+
+dist: $(call binaries,$(DIST_PLATFORMS)) ## Build the release archives and their checksums in dist.
+	$(release_go) run ./cluster/release archives --release '$(RELEASE)' --out dist $^
+
+bin/release/%/crossplane: FORCE
+	CGO_ENABLED=0 GOOS=$(word 1,$(subst _, ,$*)) GOARCH=$(word 2,$(subst _, ,$*)) $(release_go) build -trimpath -buildvcs=false \
+		-ldflags '-s -w -X github.com/stillplane/stillplane/internal/version.Release=$(RELEASE)' -o $@ ./cmd/crossplane
+
+test-release: servers ## Build the last commit's image and archives twice, compare them, and run them.
+	STILLPLANE_TEST_RELEASE=1 go test -timeout 0 -count 1 -v -run '$(RUN)' $(TESTFLAGS) ./test/release
