@@ -141,7 +141,7 @@ func (w claimWorld) tagFight(d dialect) (m *h.Meter, start time.Time, xr string)
 	w.T.Helper()
 	w.templates(d, d.resource("contested", w.widgets.Base("spec: {tags: [{key: ours}]}")), d.resource("config", w.providerConfigs().Base("spec: {}")))
 	w.widgets.As("provider").Provide(h.MarkReady)
-	w.widgets.As("tagger").Provide(addTag)
+	w.widgets.As("tagger").Provide(h.AddTag)
 	m, start = w.Settle(), time.Now()
 	return m, start, w.claim(w.app, "spec: {}")
 }

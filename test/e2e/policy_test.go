@@ -89,7 +89,7 @@ func TestYieldNeverRemovesAField(t *testing.T) {
 func TestYieldAndPauseSurviveARestart(t *testing.T) {
 	w := alone(t)
 	fn := w.Function("fn", w.contested)
-	w.widgets.As("tagger").Provide(addTag)
+	w.widgets.As("tagger").Provide(h.AddTag)
 	for _, action := range []string{"Yield", "Pause"} {
 		name := strings.ToLower(action)
 		composition := w.Composition(name, w.xrs, fn.Step("render"))

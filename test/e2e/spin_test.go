@@ -23,21 +23,12 @@ func (w world) contested(c *h.Call) {
 	c.Put("sibling", w.widgets, "spec: {value: right}")
 }
 
-// addTag is a provider that keeps a tag of its own in the atomic list.
-func addTag(o h.Object) string {
-	tags := o.List("spec.tags")
-	if len(tags) != 1 {
-		return ""
-	}
-	return "spec: {tags: " + h.JSON(append(tags, h.Object{"key": "theirs"})) + "}"
-}
-
 // fight starts the XR "app" and a provider that contests its tags, and waits for
 // the diagnosis.
 func (w world) fight() (stopProvider func()) {
 	w.T.Helper()
 	w.pipeline(w.contested)
-	stop := w.widgets.As("tagger").Provide(addTag)
+	stop := w.widgets.As("tagger").Provide(h.AddTag)
 	w.xrs.Create("app", "spec: {}")
 	w.xrs.Await("app", damped("contested", "spec.tags", "Fight", "tagger"))
 	return stop
@@ -273,7 +264,7 @@ func TestDampingDelaysNothingElse(t *testing.T) {
 		w.contested(c)
 		c.Compose("last", w.widgets, "metadata: {name: last}")
 	})
-	w.widgets.As("tagger").Provide(addTag)
+	w.widgets.As("tagger").Provide(h.AddTag)
 	w.xrs.Create("app", "spec: {}")
 	w.xrs.Await("app", damped(w.Name("long")), unready("last"))
 	m := w.Settle()

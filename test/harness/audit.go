@@ -48,6 +48,12 @@ func (rs Requests) Named(name string) Requests {
 	return rs.keep(func(r Request) bool { return r.Name == name })
 }
 
+// Prefixed keeps the requests for objects whose names begin so. An XR's name
+// begins those of its events, and of the resources that core names.
+func (rs Requests) Prefixed(prefix string) Requests {
+	return rs.keep(func(r Request) bool { return strings.HasPrefix(r.Name, prefix) })
+}
+
 // Verb keeps the requests with one verb.
 func (rs Requests) Verb(verb string) Requests {
 	return rs.keep(func(r Request) bool { return r.Verb == verb })

@@ -26,6 +26,7 @@ type Kind struct {
 
 	env     *Env
 	manager string
+	labels  string
 }
 
 // Kind returns a kind in the test's namespace.
@@ -43,6 +44,12 @@ func (k Kind) In(namespace string) Kind {
 // As returns the kind, written by another field manager.
 func (k Kind) As(manager string) Kind {
 	k.manager = manager
+	return k
+}
+
+// Labelled returns the kind, watched only where a label selector matches.
+func (k Kind) Labelled(selector string) Kind {
+	k.labels = selector
 	return k
 }
 

@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	kerrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/tools/cache"
@@ -27,7 +28,8 @@ func (k Kind) inform(f func(Object)) (store cache.Store, stop func()) {
 	e := k.env
 	e.T.Helper()
 	gvr := k.gvk().GroupVersion().WithResource(k.Plural)
-	informer := dynamicinformer.NewFilteredDynamicInformer(e.suite.client, gvr, k.Namespace, 0, nil, nil).Informer()
+	filter := func(o *metav1.ListOptions) { o.LabelSelector = k.labels }
+	informer := dynamicinformer.NewFilteredDynamicInformer(e.suite.client, gvr, k.Namespace, 0, nil, filter).Informer()
 	handle := func(obj any) {
 		if u, ok := obj.(*unstructured.Unstructured); ok {
 			f(u.Object)
@@ -102,6 +104,15 @@ func MarkReady(o Object) string {
 		return ""
 	}
 	return ReadyPatch
+}
+
+// AddTag is a provider that keeps a tag of its own in a Widget's atomic list.
+func AddTag(o Object) string {
+	tags := o.List("spec.tags")
+	if len(tags) != 1 {
+		return ""
+	}
+	return "spec: {tags: " + JSON(append(tags, Object{"key": "theirs"})) + "}"
 }
 
 // Record keeps every version of the kind's objects. The function it returns
