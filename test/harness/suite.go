@@ -82,7 +82,19 @@ func (s *Suite) Run(m *testing.M) int {
 	return code
 }
 
-func (s *Suite) start(ctx context.Context) (err error) {
+func (s *Suite) start(ctx context.Context) error {
+	if err := s.startPlane(ctx); err != nil {
+		return err
+	}
+	if err := s.install(ctx); err != nil {
+		return fmt.Errorf("cannot install core: %w", err)
+	}
+	s.core = &Core{suite: s, log: filepath.Join(s.dir, "core.log")}
+	return s.core.start(ctx)
+}
+
+// startPlane finds the binary, starts the servers and connects to them.
+func (s *Suite) startPlane(ctx context.Context) (err error) {
 	if s.dir, err = os.MkdirTemp("", "stillplane-test-"); err != nil {
 		return err
 	}
@@ -102,14 +114,8 @@ func (s *Suite) start(ctx context.Context) (err error) {
 	if s.client, err = dynamic.NewForConfig(admin); err != nil {
 		return err
 	}
-	if s.typed, err = kubernetes.NewForConfig(admin); err != nil {
-		return err
-	}
-	if err := s.install(ctx); err != nil {
-		return fmt.Errorf("cannot install core: %w", err)
-	}
-	s.core = &Core{suite: s, log: filepath.Join(s.dir, "core.log")}
-	return s.core.start(ctx)
+	s.typed, err = kubernetes.NewForConfig(admin)
+	return err
 }
 
 // Stop ends what the suite started. Run calls it.
