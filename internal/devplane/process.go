@@ -1,6 +1,7 @@
 package devplane
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,7 +42,9 @@ func StartProcess(name string, cmd *exec.Cmd, logPath string) (*Process, error) 
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the log of %s: %w", name, err)
 	}
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, childAttributes()
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, cmp.Or(cmd.SysProcAttr, &syscall.SysProcAttr{})
+	cmd.SysProcAttr.Setpgid = true
+	dieWithParent(cmd.SysProcAttr)
 
 	p := &Process{name: name, cmd: cmd, logPath: logPath, logFrom: info.Size(), done: make(chan struct{})}
 	started := make(chan error)

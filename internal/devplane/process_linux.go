@@ -2,6 +2,6 @@ package devplane
 
 import "syscall"
 
-func childAttributes() *syscall.SysProcAttr {
-	return &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+func dieWithParent(a *syscall.SysProcAttr) {
+	a.Pdeathsig = syscall.SIGKILL
 }
