@@ -3,6 +3,8 @@ PKGS      ?= ./...
 RUN       ?= .
 COUNT     ?= 20
 TESTFLAGS ?=
+SEED      ?= 1
+DURATION  ?= 30m
 
 RELEASE         ?= $(shell sed -n 's/^var Release = "\(.*\)"$$/\1/p' internal/version/version.go)
 IMAGE_PLATFORMS ?= linux_amd64 linux_arm64
@@ -53,8 +55,8 @@ test-swap: servers ## Swap with a Crossplane binary and back: UPSTREAM=<binary> 
 	@test -n '$(UPSTREAM)' -a -n '$(UPSTREAM_CRDS)' || { echo 'Set UPSTREAM and UPSTREAM_CRDS. See docs/migrating.md.' >&2; exit 2; }
 	STILLPLANE_UPSTREAM='$(abspath $(UPSTREAM))' STILLPLANE_UPSTREAM_CRDS='$(abspath $(UPSTREAM_CRDS))' go test -timeout 30m -count 1 -v -run '$(RUN)' $(TESTFLAGS) ./test/swap
 
-soak: servers ## Run the whole product under random faults.
-	go test -timeout 0 -count 1 -v -run '$(RUN)' $(TESTFLAGS) ./test/soak
+soak: servers ## Make random edits and faults for DURATION, and check the outcome: SEED=<number>.
+	go test -timeout 0 -count 1 -v -run '^TestSoak$$' ./test/soak -seed '$(SEED)' -duration '$(DURATION)'
 
 image: $(call binaries,$(IMAGE_PLATFORMS)) ## Build dist/image.tar. PUSH=<host>/<repository> also pushes it.
 	$(release_go) run ./cluster/crdgen -described -out bin/release/crds
