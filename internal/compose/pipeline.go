@@ -42,6 +42,9 @@ type Input struct {
 type Composer struct {
 	Run xfn.Runner
 
+	// Pipeline, if set, takes the steps through the response cache and the inspector.
+	Pipeline *xfn.Pipeline
+
 	Source xfn.Source
 
 	// Secrets supplies credentials and connection details. The default is Source.
@@ -84,6 +87,7 @@ func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 		if err != nil {
 			return fmt.Errorf("cannot run Composition pipeline step %q: %w", step.Step, err)
 		}
+		p.noteSkipped(step, req.GetCredentials())
 		if err := p.absorb(step.Step, rsp); err != nil {
 			return err
 		}
@@ -95,6 +99,7 @@ func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 	}
 	xr := desired.GetComposite()
 	p.Composite, p.CompositeReady, p.ConnectionDetails = FromStruct(xr.GetResource()), xr.GetReady(), xr.GetConnectionDetails()
+	dropDeletionPolicy(p.Composite)
 	return nil
 }
 
@@ -123,7 +128,7 @@ func (c Composer) RunStep(ctx context.Context, step xpv1.PipelineStep, req *fnv1
 	if req.Credentials, err = c.credentials(ctx, step.Credentials); err != nil {
 		return nil, err
 	}
-	return xfn.Step{Function: function, Request: req, Declared: declared(step.Requirements), Hint: hint}.Run(ctx, c.Run, c.Source)
+	return c.Pipeline.Run(ctx, step.Step, xfn.Step{Function: function, Request: req, Declared: declared(step.Requirements), Hint: hint}, c.Run, c.Source)
 }
 
 func declared(r *xpv1.FunctionRequirements) *fnv1.Requirements {
@@ -144,6 +149,18 @@ func declared(r *xpv1.FunctionRequirements) *fnv1.Requirements {
 		out.Schemas[s.RequirementName] = &fnv1.SchemaSelector{ApiVersion: s.APIVersion, Kind: s.Kind}
 	}
 	return out
+}
+
+// noteSkipped adds a result for each optional credential that a step went without.
+func (p *Plan) noteSkipped(step xpv1.PipelineStep, given map[string]*fnv1.Credentials) {
+	for _, c := range step.Credentials {
+		if c.Source == xpv1.FunctionCredentialsSourceSecret && c.SecretRef != nil && given[c.Name] == nil {
+			p.Results = append(p.Results, Result{
+				Step: step.Step, Severity: fnv1.Severity_SEVERITY_NORMAL, Reason: ReasonCompose,
+				Message: fmt.Sprintf("ran without the optional credentials %q: Secret %q does not exist in namespace %q", c.Name, c.SecretRef.Name, c.SecretRef.Namespace),
+			})
+		}
+	}
 }
 
 // absorb takes in a step's response, and returns its fatal result if any.

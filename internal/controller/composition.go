@@ -73,6 +73,7 @@ func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options)
 	if err != nil {
 		return nil, err
 	}
+	catalog.DeletionPolicies = o.FunctionControlledDeletion
 	recorder, err := events.NewRecorder(ctx, mgr.GetConfig(), mgr.GetScheme(), o.RestrictNamespacedEvents)
 	if err != nil {
 		return nil, err
@@ -91,6 +92,7 @@ func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options)
 			Credentials: credentials.NewTLS(o.ClientTLS), MaxMessageSize: o.MaxFunctionMessageSize,
 			Patience: functionPatience, Metrics: xfn.NewMetrics(ctrlmetrics.Registry),
 		}},
+		Pipelines: o.Pipelines,
 		Schemas:   &composite.Schemas{Client: openAPI.RESTClient(), Hub: hub},
 		Scheduler: queue.NewScheduler(o.MaxConcurrentReconciles), Limiter: limiter,
 		Identity:     fmt.Sprintf("system:serviceaccount:%s:%s", o.Namespace, o.ServiceAccount),

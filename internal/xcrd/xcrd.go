@@ -3,6 +3,7 @@ package xcrd
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
@@ -17,11 +18,36 @@ func ForComposite(xrd *xpv1.CompositeResourceDefinition) (*extv1.CustomResourceD
 	if err != nil {
 		return nil, err
 	}
-	// Without this field the API server prunes the record of a reconcile request.
-	for _, v := range crd.Spec.Versions {
-		v.Schema.OpenAPIV3Schema.Properties["status"].Properties["lastHandledReconcileAt"] = extv1.JSONSchemaProps{Type: "string"}
+	for i := range crd.Spec.Versions {
+		v := &crd.Spec.Versions[i]
+		status := v.Schema.OpenAPIV3Schema.Properties["status"].Properties
+		// Without this field the API server prunes the record of a reconcile request.
+		status["lastHandledReconcileAt"] = extv1.JSONSchemaProps{Type: "string"}
+		if scope := xrd.Spec.Scope; scope != nil && *scope != xpv1.CompositeResourceScopeLegacyCluster {
+			status["crossplane"] = withDeletionPolicy(status["crossplane"])
+		}
+		// It goes before AGE, and only with -o wide, so that no script's columns move.
+		v.AdditionalPrinterColumns = slices.Insert(v.AdditionalPrinterColumns, len(v.AdditionalPrinterColumns)-1, extv1.CustomResourceColumnDefinition{
+			Name: "RESPONSIVE", Type: "string", JSONPath: ".status.conditions[?(@.type=='Responsive')].status", Priority: 1,
+		})
 	}
 	return crd, nil
+}
+
+// withDeletionPolicy adds to what the XRD has under status.crossplane, so that
+// nothing stored there is pruned. A map or a scalar has no room for the field.
+func withDeletionPolicy(own extv1.JSONSchemaProps) extv1.JSONSchemaProps {
+	if own.Type != "" && own.Type != "object" || own.AdditionalProperties != nil {
+		return own
+	}
+	if own.Type = "object"; own.Properties == nil {
+		own.Properties = map[string]extv1.JSONSchemaProps{}
+	}
+	own.Properties["deletionPolicy"] = extv1.JSONSchemaProps{
+		Type: "string", Description: "How Crossplane will delete this composite resource.",
+		Enum: []extv1.JSON{{Raw: []byte(`"Background"`)}, {Raw: []byte(`"Foreground"`)}, {Raw: []byte(`"Pipeline"`)}},
+	}
+	return own
 }
 
 // ForClaim returns the CRD of the claim that an XRD offers, with the API server's defaults.

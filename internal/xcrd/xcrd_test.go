@@ -61,7 +61,7 @@ func TestGeneratedCRDs(t *testing.T) {
 		"LegacyXR": {ForComposite, unedited, "xdbs.example.org", "xdb", extv1.ClusterScoped, "claimRef",
 			[]string{"claimConditionTypes", "conditions", "connectionDetails", "lastHandledReconcileAt"}},
 		"NamespacedXR": {ForComposite, namespaced, "xdbs.example.org", "xdb", extv1.NamespaceScoped, "crossplane",
-			[]string{"conditions", "lastHandledReconcileAt"}},
+			[]string{"conditions", "crossplane", "lastHandledReconcileAt"}},
 		"Claim": {ForClaim, unedited, "dbs.example.org", "db", extv1.NamespaceScoped, "resourceRef",
 			[]string{"claimConditionTypes", "conditions", "connectionDetails"}},
 	} {

@@ -19,7 +19,7 @@ import (
 
 // adviseOnReadiness names the resources that the XR would wait on for ever.
 func (p *pass) adviseOnReadiness() {
-	if p.plan.CompositeReady != fnv1.Ready_READY_UNSPECIFIED {
+	if p.plan.CompositeReady != fnv1.Ready_READY_UNSPECIFIED || p.deleting() {
 		return
 	}
 	fix := "Have a function mark it ready"

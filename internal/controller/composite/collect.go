@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -48,10 +50,19 @@ func (p *pass) reviewMembership(ctx context.Context) membership {
 			joining = append(joining, t)
 		}
 	}
-	gone := slices.DeleteFunc(slices.Clone(p.observed.found), func(f found) bool { return desired[compose.RefTo(f.object).Identity()] })
+	var m membership
+	var gone []found
+	for _, f := range p.observed.found {
+		switch {
+		case desired[compose.RefTo(f.object).Identity()]:
+		case meta.WasDeleted(f.object):
+			m.leaving = append(m.leaving, f) // There is no write left to review.
+		default:
+			gone = append(gone, f)
+		}
+	}
 	replaces := func(t *task, f found) bool { return t.ref.GVK() == f.object.GroupVersionKind() }
 
-	var m membership
 	// review reports whether a change to the set of names may go ahead.
 	review := func(path string, example string) bool {
 		w := p.newWrite(ctx, spin.Subject{Part: spin.PartNames}, p.live)
@@ -114,55 +125,77 @@ func (p *pass) recordMembership(m membership) {
 	}
 }
 
-// collect deletes the resources that are leaving, if they are ours to delete.
-func (p *pass) collect(ctx context.Context, leaving []found) error {
+// collect deletes the resources that are leaving, if they are ours to delete. It
+// returns those that the XR is to wait out.
+func (p *pass) collect(ctx context.Context, leaving []found) (going []found, err error) {
 	var doomed []found
 	for _, f := range leaving {
-		ref := compose.RefTo(f.object)
-		switch {
-		case slices.ContainsFunc(p.tasks, func(t *task) bool { return t.Name == f.name }):
-			// Both kinds may stand for one cloud resource, which a delete would destroy.
+		ref, terminating := compose.RefTo(f.object), meta.WasDeleted(f.object)
+		// Both kinds may stand for one cloud resource, which a delete would destroy.
+		replaced := !terminating && slices.ContainsFunc(p.tasks, func(t *task) bool { return t.Name == f.name })
+		if replaced {
 			p.warn(compose.ReasonCompose, fmt.Sprintf("Composed resource %q is now another object. The %s named %s is no longer managed, and was not deleted", f.name, ref.Kind, ref.Name))
-		case metav1.IsControlledBy(f.object, p.live) && f.object.GetDeletionTimestamp() == nil:
+		}
+		if replaced || !p.controls(f.object) {
+			continue
+		}
+		if !terminating {
 			doomed = append(doomed, f)
+		}
+		if p.retains() {
+			going, p.going = append(going, f), append(p.going, f.name)
 		}
 	}
 	if len(doomed) == 0 {
-		return nil
+		return going, nil
 	}
 	if err := p.confirm(ctx); err != nil {
-		return err
+		return nil, err
 	}
 	var mu sync.Mutex
-	var first error
 	inParallel(doomed, func(f found) {
-		if err := p.commit(ctx, func(ctx context.Context) error { return p.delete(ctx, f) }); err != nil {
-			mu.Lock()
-			defer mu.Unlock()
-			if first == nil || err.Error() < first.Error() {
-				first = err
-			}
+		failure := p.commit(ctx, func(ctx context.Context) error { return p.delete(ctx, f) })
+		mu.Lock()
+		defer mu.Unlock()
+		switch {
+		case failure == nil:
+			// Only the next pass can watch an object that has lost its label.
+			p.followUp = p.followUp || p.retains()
+		case p.deleting() && inUse(failure):
+			// That is the order at work. The end of the Usage changes the object,
+			// which the next pass watches if it has just lost its label.
+			p.followUp = p.followUp || p.unlabels(f.object)
+			p.events = append(p.events, compose.Event{Reason: compose.ReasonDelete, Message: failure.Error()})
+		case err == nil || failure.Error() < err.Error():
+			err = failure
 		}
 	})
-	return first
+	return going, err
+}
+
+// inUse reports whether a Usage refused a deletion.
+func inUse(err error) bool {
+	return apierrors.IsConflict(err) && strings.Contains(err.Error(), "This resource is in-use by")
 }
 
 func (p *pass) delete(ctx context.Context, f found) error {
-	client := f.informer.Client(f.object.GetNamespace())
-	object, err := p.unlabel(ctx, f)
-	if err == nil {
-		p.deps.Wrote(f.informer, object)
-		propagation := metav1.DeletePropagationForeground
-		if p.plan.Merge {
-			propagation = metav1.DeletePropagationBackground
+	object := f.object
+	err := p.tryDelete(ctx, f.informer, object)
+	// A provider may restamp a status more often than a pass takes. Any other
+	// change could alter the plan.
+	for try := 0; apply.Overtaken(err) && try < 3; try++ {
+		object, _ = f.informer.Live(ctx, watch.NameOf(object))
+		if object == nil || object.GetUID() != f.object.GetUID() || apply.Content(object.Object) != apply.Content(f.object.Object) {
+			break
 		}
-		err = client.Delete(ctx, object.GetName(), metav1.DeleteOptions{
-			Preconditions:     metav1.NewUIDPreconditions(string(object.GetUID())),
-			PropagationPolicy: &propagation,
-		})
+		err = p.tryDelete(ctx, f.informer, object)
 	}
 	switch {
 	case err == nil || apierrors.IsNotFound(err):
+		if p.retains() {
+			// The next pass must not find it alive, however far the watch lags.
+			_, _ = f.informer.Live(ctx, watch.NameOf(f.object))
+		}
 		p.pair.metrics.wrote(writeDeleted)
 		return nil
 	case apply.Overtaken(err):
@@ -172,20 +205,37 @@ func (p *pass) delete(ctx context.Context, f found) error {
 	return fmt.Errorf("cannot delete composed resource %q, which is no longer desired: %w", f.name, p.Explain(err, f.informer, f.object.GetNamespace(), "patch", "delete"))
 }
 
-// unlabel keeps selectors from picking an object up while it is going.
-func (p *pass) unlabel(ctx context.Context, f found) (*unstructured.Unstructured, error) {
-	object := f.object
-	for try := 0; ; try++ {
-		labels := map[string]any{xcrd.LabelKeyNamePrefixForComposed: nil, xcrd.LabelKeyClaimName: nil, xcrd.LabelKeyClaimNamespace: nil}
-		result, err := apply.MergePatch(ctx, f.informer.Client(object.GetNamespace()), object, map[string]any{"metadata": map[string]any{"labels": labels}})
-		if !apply.Overtaken(err) {
-			return result, err
-		}
-		// A provider may restamp a status more often than a pass takes. Any other
-		// change could alter the plan.
-		object, _ = f.informer.Live(ctx, watch.NameOf(object))
-		if object == nil || try == 3 || object.GetUID() != f.object.GetUID() || apply.Content(object.Object) != apply.Content(f.object.Object) {
-			return nil, err
-		}
+// nested reports whether an object is an XR that tears itself down.
+func (p *pass) nested(o *unstructured.Unstructured) bool {
+	return p.Catalog.DeletionPolicies && compose.Waits(compose.RecordedDeletionPolicy(o))
+}
+
+// unlabels reports whether an object is to lose its labels, which keeps selectors
+// from picking it up while it is going. A nested XR needs them to compose. And
+// when everything goes at once, they are what has a Usage outlast its user.
+func (p *pass) unlabels(o *unstructured.Unstructured) bool {
+	all := p.deleting() && len(p.tasks) == 0
+	return !all && !p.nested(o) && o.GetLabels()[xcrd.LabelKeyNamePrefixForComposed] != ""
+}
+
+// tryDelete deletes an object, provided that it is still as given.
+func (p *pass) tryDelete(ctx context.Context, inf *watch.Informer, o *unstructured.Unstructured) error {
+	client := inf.Client(o.GetNamespace())
+	options := metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(o.GetUID())), PropagationPolicy: new(metav1.DeletePropagationForeground)}
+	// In the foreground, Kubernetes would take a nested XR's teardown from it.
+	if p.nested(o) || p.plan.Merge {
+		options.PropagationPolicy = new(metav1.DeletePropagationBackground)
 	}
+	if !p.unlabels(o) {
+		options.Preconditions.ResourceVersion = new(o.GetResourceVersion())
+		return client.Delete(ctx, o.GetName(), options)
+	}
+
+	labels := map[string]any{xcrd.LabelKeyNamePrefixForComposed: nil, xcrd.LabelKeyClaimName: nil, xcrd.LabelKeyClaimNamespace: nil}
+	unlabelled, err := apply.MergePatch(ctx, client, o, map[string]any{"metadata": map[string]any{"labels": labels}})
+	if err != nil {
+		return err
+	}
+	p.deps.Wrote(inf, unlabelled)
+	return client.Delete(ctx, o.GetName(), options)
 }

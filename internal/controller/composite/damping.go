@@ -91,6 +91,9 @@ func (p *pass) userDigest() uint64 {
 		return m
 	}
 	digest := apply.Hash(p.selection.Revision.Name)
+	if p.deleting() {
+		digest = apply.Mix(digest, apply.Hash("deleted"))
+	}
 	for _, d := range []uint64{
 		apply.HashWithout(part(p.kind.layout.Path()...), ours...),
 		apply.HashWithout(part("spec"), append(ours, "crossplane")...),

@@ -85,7 +85,8 @@ func (p *pass) decide(ctx context.Context) error {
 			return fmt.Errorf("cannot apply cluster scoped composed resource %q (a %s named %s) for a namespaced composite resource", t.Name, t.ref.Kind, t.ref.Name)
 		}
 		t.informer = inf
-		if t.err = p.locate(ctx, t); t.err == nil {
+		// Whoever took a resource from an XR that is going meant to keep it.
+		if t.err = p.locate(ctx, t); t.err == nil && (t.live == nil || !p.deleting() || p.controls(t.live)) {
 			p.judge(ctx, t)
 		}
 		if xcrd.GetCompositionResourceName(t.Object) != "" {
@@ -95,6 +96,7 @@ func (p *pass) decide(ctx context.Context) error {
 	p.memory.resources = remembered
 	p.audit()
 	p.adviseOnReadiness()
+	p.adviseOnDeletion()
 	return nil
 }
 

@@ -67,6 +67,9 @@ func (p *pass) observe(ctx context.Context) (*observation, error) {
 			continue
 		}
 		name := compose.ResourceName(&p.selection.Revision.Spec, i, object)
+		if name == "" && p.dismantles() {
+			name = ref.Name // It is only for messages.
+		}
 		if name == "" && p.merges() {
 			continue // There is no template for it. It is let go, not deleted.
 		}
@@ -85,17 +88,27 @@ func (p *pass) observe(ctx context.Context) (*observation, error) {
 
 // get reads a referred object, in another version if the ref's is gone.
 func (p *pass) get(ctx context.Context, ref compose.Ref) (*unstructured.Unstructured, *watch.Informer, error) {
-	inf, err := p.deps.Use(ctx, composedKey(ref.GVK()))
+	key := composedKey(ref.GVK())
+	inf, err := p.deps.Use(ctx, key)
 	if unknown, ok := errors.AsType[*watch.UnknownKindError](err); ok {
 		if unknown.Served == "" {
 			return nil, nil, nil // A kind's objects go with its CRD.
 		}
-		inf, err = p.deps.Use(ctx, composedKey(ref.GVK().GroupKind().WithVersion(unknown.Served)))
+		key.GVK.Version = unknown.Served
+		inf, err = p.deps.Use(ctx, key)
 	}
 	if err != nil {
 		return nil, nil, p.Explain(err, inf, ref.Namespace, "list", "watch")
 	}
-	object, err := p.deps.Get(ctx, inf, types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name})
+	name := types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}
+	object, err := p.deps.Get(ctx, inf, name)
+	if object != nil && p.retains() && object.GetLabels()[key.Label] == "" {
+		// It lost its label when it was dropped, and its end must not go unseen.
+		if inf, err = p.deps.Use(ctx, watch.Key{GVK: key.GVK, Lazy: true}); err != nil {
+			return nil, nil, p.Explain(err, inf, ref.Namespace, "list", "watch")
+		}
+		object, err = p.deps.Get(ctx, inf, name)
+	}
 	return object, inf, p.Explain(err, inf, ref.Namespace, "get")
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/selector"
 	"github.com/stillplane/stillplane/internal/spin"
+	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 const (
@@ -75,6 +76,7 @@ type pass struct {
 
 	source   *source
 	observed *observation
+	pipeline *xfn.Pipeline
 	plan     *compose.Plan
 	tasks    []*task
 	history  *spin.Pass
@@ -83,6 +85,10 @@ type pass struct {
 	confirmed bool
 	// complete is set once the pass has read and reviewed all there is.
 	complete bool
+	// released is set once the XR's finalizer is off. going are the resources,
+	// by name, that are no longer desired and that the XR is waiting out.
+	released bool
+	going    []string
 	followUp bool
 	writes   atomic.Int32
 	events   []compose.Event
@@ -101,7 +107,7 @@ func (x *xr) reconcile(t turn) {
 	defer cancel()
 
 	err := p.guard(func() error { return p.run(ctx) })
-	if t.ctx.Err() == nil && !errors.Is(err, errStale) && !selector.Premature(err, x.memory.failures) {
+	if t.ctx.Err() == nil && !p.released && !errors.Is(err, errStale) && !selector.Premature(err, x.memory.failures) {
 		err = p.guard(func() error { return p.report(t.ctx, err) })
 	}
 	p.finish(err, time.Since(began))
@@ -111,11 +117,14 @@ func (p *pass) run(ctx context.Context) (err error) {
 	if err := p.Limiter.Wait(ctx); err != nil {
 		return errStale
 	}
-	if err := p.checkRevision(); err != nil {
+	if err := p.checkRevision(); err != nil && !p.dismantles() {
 		return err
 	}
 	if p.observed, err = p.observe(ctx); err != nil {
 		return composing(err)
+	}
+	if p.dismantles() || p.orphaned() {
+		return p.dismantle(ctx)
 	}
 	if err := p.compose(ctx); err != nil {
 		return composing(err)
@@ -124,7 +133,10 @@ func (p *pass) run(ctx context.Context) (err error) {
 	if err := p.decide(ctx); err != nil {
 		return composing(err)
 	}
-	return p.publish(ctx, p.write(ctx))
+	if err := p.publish(ctx, p.write(ctx)); err != nil {
+		return err
+	}
+	return p.letGo(ctx)
 }
 
 // guard keeps a bug that one XR meets from stopping all the others.
@@ -141,7 +153,7 @@ func (p *pass) guard(step func() error) (err error) {
 // begin reports whether there is a pass to make.
 func (p *pass) begin() bool {
 	m := &p.memory
-	if p.live = p.kind.XRs.Cached(p.name); p.live == nil || meta.WasDeleted(p.live) || meta.IsPaused(p.live) {
+	if p.live = p.kind.XRs.Cached(p.name); p.live == nil || meta.IsPaused(p.live) {
 		m.basis = 0
 		return false
 	}
@@ -150,7 +162,7 @@ func (p *pass) begin() bool {
 	var err error
 	p.xrd = p.kind.xrd.Load()
 	p.selection, err = p.Catalog.Select(p.ctx, p.xrd, p.live)
-	if err != nil || p.selection.Patch != nil && !p.assignment.Held || p.selection.CompositionName != p.pair.composition {
+	if err != nil || p.selection.Done(p.live) || p.selection.Patch != nil && !p.assignment.Held || p.selection.CompositionName != p.pair.composition {
 		m.basis = 0
 		return false
 	}
@@ -196,7 +208,8 @@ func (p *pass) compose(ctx context.Context) (err error) {
 		XR: p.selected, Revision: &p.selection.Revision.Spec, Hints: p.memory.hints,
 		Observed: p.observed.byName, Refs: p.observed.refs, Taken: p.observed.taken,
 	}
-	p.plan, err = compose.Composer{Run: p.call, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
+	p.pipeline = p.Pipelines.ForXR(p.live, p.selection.CompositionName, p.Functions.Locator(p.deps))
+	p.plan, err = compose.Composer{Run: p.call, Pipeline: p.pipeline, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
 	p.events = append(p.events, p.plan.Events()...)
 	// A hint could be the very cause of a failure.
 	if p.memory.hints = nil; err != nil {

@@ -73,6 +73,10 @@ func composed(outcome error) bool {
 	return outcome == nil || unsynced
 }
 
+// planned reports whether there is also a desired status, which a teardown
+// without the pipeline lacks.
+func (p *pass) planned(outcome error) bool { return composed(outcome) && p.history != nil }
+
 func (p *pass) newStatus() *apply.Status {
 	if p.merges() {
 		return apply.NewMergedStatus(p.live)
@@ -92,7 +96,7 @@ func (p *pass) writeStatus(ctx context.Context, outcome error) error {
 	var w spin.Write
 	var needed bool
 	fields, diff := status.Fields()
-	if composed(outcome) {
+	if p.planned(outcome) {
 		v := m.status.Judge(p.live, fields, diff)
 		w = p.newWrite(ctx, spin.Subject{Part: spin.PartStatus}, p.live)
 		w.Changes, w.SameIntent = v.Changes, v.SameIntent
@@ -120,7 +124,7 @@ func (p *pass) writeStatus(ctx context.Context, outcome error) error {
 	}
 	m.reworded, m.rewordAt, m.published, m.reported = nil, time.Time{}, time.Time{}, true
 	p.events = append(p.events, warning...)
-	if composed(outcome) {
+	if p.planned(outcome) {
 		p.learnStatus(w, fields, before, flipped)
 	}
 	return nil
@@ -155,11 +159,17 @@ func (p *pass) describe(status *apply.Status, outcome error) {
 	} else {
 		status.Set(corev2.ReconcileError(errors.New(p.redact(outcome.Error()))))
 	}
-	if composed(outcome) {
+	if p.planned(outcome) {
 		desired, _ := p.plan.Composite["status"].(map[string]any)
 		status.SetFields(desired)
+	}
+	switch {
+	case p.deleting() && composed(outcome):
+		status.Set(p.plan.Deleting(p.going))
+	case p.deleting():
+		status.Set(corev2.Deleting())
+	case composed(outcome):
 		status.Set(p.plan.Ready())
-		return
 	}
 	if _, ok := errors.AsType[composeError](outcome); !ok {
 		return

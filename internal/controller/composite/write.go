@@ -48,10 +48,11 @@ func (p *pass) write(ctx context.Context) error {
 		return err
 	}
 
-	if err := p.collect(ctx, membership.leaving); err != nil {
+	going, err := p.collect(ctx, membership.leaving)
+	if err != nil {
 		return composing(err)
 	}
-	if err := p.storeRefs(ctx, p.refs(membership.held), false); err != nil {
+	if err := p.storeRefs(ctx, p.refs(membership.held, going), false); err != nil {
 		return composing(err)
 	}
 	p.recordMembership(membership)

@@ -89,7 +89,7 @@ func (x *xr) owner() *pair {
 func (x *xr) move(to *pair, a selector.Assignment) (from *pair) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	if x.cancel != nil && (to != x.home || a.Revision != x.assigned.Revision) {
+	if x.cancel != nil && (to != x.home || a.Revision != x.assigned.Revision || a.Deleting != x.assigned.Deleting) {
 		x.cancel(errSuperseded)
 	}
 	from, x.home, x.assigned = x.home, to, a

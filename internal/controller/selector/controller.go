@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -35,6 +34,9 @@ const (
 type Assignment struct {
 	Composition, Revision string
 	Priority              queue.Priority
+
+	// Deleting is set if the XR is to be torn down.
+	Deleting bool
 
 	// Held is set while the selection is not stored because something keeps
 	// undoing it. Episodes then say what.
@@ -177,15 +179,15 @@ func (p *pass) reconcile(ctx context.Context) error {
 		return p.report(ctx, compose.Event{Reason: "ReconciliationPaused", Message: "Reconciliation is paused via the pause annotation"},
 			corev2.ReconcilePaused().WithMessage("Reconciliation (including deletion) is paused via the pause annotation"))
 	}
-	if meta.WasDeleted(p.xr) {
-		p.Release(name)
-		return p.finalize(ctx)
-	}
 	if p.xr.GetResourceVersion() == p.version {
 		p.priority = min(p.priority, queue.Normal) // This is the echo of our own write.
 	}
 
 	sel, selectErr := p.Catalog.Select(ctx, p.XRD(), p.xr)
+	if selectErr == nil && sel.Done(p.xr) {
+		p.Release(name)
+		return p.finalize(ctx, sel.Events)
+	}
 	a, err := p.store(ctx, sel)
 	switch {
 	case apply.Overtaken(err):
@@ -199,6 +201,11 @@ func (p *pass) reconcile(ctx context.Context) error {
 		p.Release(name)
 		return p.fail(ctx, reasonSelect, selectErr)
 	}
+	// Composing cannot wait for the record: the schema may refuse any status
+	// that lacks the pipeline's fields.
+	if err = p.record(ctx, sel.Deletion); apply.Overtaken(err) {
+		return err
+	}
 
 	p.mu.Lock()
 	// A pinned revision may belong to another Composition than the one named.
@@ -206,9 +213,9 @@ func (p *pass) reconcile(ctx context.Context) error {
 		p.composition = sel.CompositionName
 	}
 	p.mu.Unlock()
-	a.Composition, a.Revision, a.Priority = sel.CompositionName, sel.Revision.Name, p.priority
+	a.Composition, a.Revision, a.Priority, a.Deleting = sel.CompositionName, sel.Revision.Name, p.priority, meta.WasDeleted(p.xr)
 	p.Assign(name, a)
-	return nil
+	return err
 }
 
 func (p *pass) patch(ctx context.Context, patch *unstructured.Unstructured) error {
@@ -228,27 +235,12 @@ func (p *pass) wrote(xr *unstructured.Unstructured, err error) error {
 	return nil
 }
 
-// finalize lets a deleted XR go. Kubernetes collects what it composed.
-func (p *pass) finalize(ctx context.Context) error {
-	if finalizers := p.xr.GetFinalizers(); slices.Contains(finalizers, Finalizer) {
-		rest := slices.DeleteFunc(finalizers, func(f string) bool { return f == Finalizer })
-		err := p.patch(ctx, &unstructured.Unstructured{Object: map[string]any{"metadata": map[string]any{"finalizers": toList(rest)}}})
-		if err != nil && !apply.Overtaken(err) {
-			err = fmt.Errorf("cannot remove composite resource finalizer: %w", err)
-			return errors.Join(err, p.fail(ctx, "DeleteCompositeResource", err))
-		}
-		if err != nil || len(rest) == 0 {
-			return err
-		}
-	}
-	if len(p.xr.GetFinalizers()) == 0 {
-		return nil
-	}
-	return p.report(ctx, compose.Event{}, corev2.Deleting(), corev2.ReconcileSuccess())
-}
-
 func (p *pass) fail(ctx context.Context, reason string, err error) error {
-	return p.report(ctx, compose.Event{Warning: true, Reason: reason, Message: err.Error()}, corev2.ReconcileError(err))
+	conditions := []corev2.Condition{corev2.ReconcileError(err)}
+	if meta.WasDeleted(p.xr) {
+		conditions = append(conditions, corev2.Deleting())
+	}
+	return p.report(ctx, compose.Event{Warning: true, Reason: reason, Message: err.Error()}, conditions...)
 }
 
 // report sets conditions and, if that changes anything, emits the event.

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -61,13 +62,23 @@ type Selection struct {
 	// Composition is nil if a pinned revision has outlived it.
 	Composition     *v1.Composition
 	CompositionName string
-	Revision        *v1.CompositionRevision
+	// Revision is empty for an XR that is being deleted in the Foreground.
+	Revision *v1.CompositionRevision
+
+	// Deletion is the policy by which the XR is, or would be, deleted.
+	Deletion xpv1.CompositionDeletionPolicy
 
 	// Patch is a merge patch of what the XR lacks, and nil if it lacks nothing.
 	Patch *unstructured.Unstructured
 
 	// Events are due once the patch is stored.
 	Events []compose.Event
+}
+
+// Done reports whether the XR is being deleted with nothing to wait for. It may
+// then have no revision.
+func (s *Selection) Done(xr *unstructured.Unstructured) bool {
+	return meta.WasDeleted(xr) && !compose.Waits(s.Deletion)
 }
 
 // Patched returns the XR as it will be once the patch is stored.
@@ -92,7 +103,12 @@ func merge(into, patch map[string]any) {
 }
 
 // A Catalog finds Compositions and revisions in the manager's cache.
-type Catalog struct{ Cache client.Reader }
+type Catalog struct {
+	Cache client.Reader
+
+	// DeletionPolicies is set if a Composition's deletionPolicy is honoured.
+	DeletionPolicies bool
+}
 
 // NewCatalog indexes the cache, which must not have started.
 func NewCatalog(ctx context.Context, cache client.Reader, indexer client.FieldIndexer) (Catalog, error) {
@@ -108,22 +124,32 @@ func NewCatalog(ctx context.Context, cache client.Reader, indexer client.FieldIn
 // Select works out an XR's selection. With an error it returns as much as could
 // be settled.
 func (c Catalog) Select(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, xr *unstructured.Unstructured) (*Selection, error) {
-	ch := &chooser{Catalog: c, Selection: &Selection{}, xrd: xrd, xr: xr, layout: LayoutOf(xrd)}
+	ch := &chooser{Catalog: c, Selection: &Selection{Deletion: compose.Background}, xrd: xrd, xr: xr, layout: LayoutOf(xrd)}
+	if meta.WasDeleted(xr) {
+		return ch.Selection, ch.deleted(ctx)
+	}
+	return ch.Selection, ch.choose(ctx)
+}
+
+func (ch *chooser) choose(ctx context.Context) error {
 	ch.mark()
 	if err := ch.composition(ctx); err != nil {
-		return ch.Selection, fmt.Errorf("cannot select Composition: %w", err)
+		return fmt.Errorf("cannot select Composition: %w", err)
 	}
 	if err := ch.revision(ctx); err != nil {
-		return ch.Selection, err
+		return err
 	}
-	if t := ch.Revision.Spec.CompositeTypeRef; !composes(t, xr) {
-		return ch.Selection, fmt.Errorf("cannot configure composite resource: Composition %q composes %s %s, but this XR is served as %s %s; correct its compositeTypeRef or select another",
-			ch.CompositionName, t.APIVersion, t.Kind, xr.GetAPIVersion(), xr.GetKind())
+	if t := ch.Revision.Spec.CompositeTypeRef; !composes(t, ch.xr) {
+		return fmt.Errorf("cannot configure composite resource: Composition %q composes %s %s, but this XR is served as %s %s; correct its compositeTypeRef or select another",
+			ch.CompositionName, t.APIVersion, t.Kind, ch.xr.GetAPIVersion(), ch.xr.GetKind())
 	}
 	if ns := ch.Revision.Spec.WriteConnectionSecretsToNamespace; ns != nil && ch.layout == compose.Legacy && ch.field("writeConnectionSecretToRef") == nil {
-		ch.set(map[string]any{"name": string(xr.GetUID()), "namespace": *ns}, "spec", "writeConnectionSecretToRef")
+		ch.set(map[string]any{"name": string(ch.xr.GetUID()), "namespace": *ns}, "spec", "writeConnectionSecretToRef")
 	}
-	return ch.Selection, nil
+	if ch.DeletionPolicies {
+		ch.Deletion = ch.layout.DeletionPolicy(&ch.Revision.Spec)
+	}
+	return nil
 }
 
 func composes(t xpv1.TypeReference, xr *unstructured.Unstructured) bool {
