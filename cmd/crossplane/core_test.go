@@ -99,19 +99,16 @@ func TestCrossplanesStartFlagsAreAccepted(t *testing.T) {
 		"--enable-realtime-compositions=false":                                                                   1,
 	} {
 		c := mustParse(t, "core start "+flags).Start
-		if err := c.refuseUnbuilt(); err != nil || len(c.notices()) != notices {
+		if err := c.refuseRemoved(); err != nil || len(c.notices()) != notices {
 			t.Errorf("%s: got error %v and notices %q, want none and %d", flags, err, c.notices(), notices)
 		}
 	}
 }
 
-func TestUnbuiltFeaturesAreRefusedByName(t *testing.T) {
-	for _, feature := range []string{
-		"function-response-cache",
-		"pipeline-inspector", "external-secret-stores", "environment-configs",
-	} {
+func TestRemovedFeaturesAreRefusedByName(t *testing.T) {
+	for _, feature := range []string{"external-secret-stores", "environment-configs"} {
 		flag := "--enable-" + feature
-		if err := mustParse(t, "start "+flag).Start.refuseUnbuilt(); err == nil || !strings.Contains(err.Error(), flag) {
+		if err := mustParse(t, "start "+flag).Start.refuseRemoved(); err == nil || !strings.Contains(err.Error(), flag) {
 			t.Errorf("%s: got %v", flag, err)
 		}
 	}
@@ -122,6 +119,7 @@ func TestUsageErrorsExitWith80(t *testing.T) {
 		"core", "start --no-such-flag", "start --no-enable-webhooks", "start --function-ttl=sometimes", "start --metrics-port=65536",
 		"start --max-concurrent-reconciles=0", "start --max-reconcile-rate=0", "start --sync-interval=-1s", "start --min-poll-interval=-1s",
 		"start --package-runtime=Docker", "start --package-runtime=Widget=External", "start --max-concurrent-package-establishers=0",
+		"start --xfn-cache-max-ttl=-1s", "start --enable-function-response-cache --xfn-cache-dir=", "start --enable-pipeline-inspector --pipeline-inspector-socket=",
 		"start --enable-provider-deletion-protection --enable-usages=false",
 		"start --max-function-message-size=big", "start --max-function-message-size=0", "start --max-function-message-size=2Gi",
 	} {

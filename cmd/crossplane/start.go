@@ -14,6 +14,7 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/config"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
@@ -56,7 +57,8 @@ type startCmd struct {
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
 
 	packageFlags
-	unbuiltFlags
+	pipelineFlags
+	removedFlags
 	inertFlags
 }
 
@@ -84,13 +86,13 @@ func (c *startCmd) Validate() error {
 	case c.MinPollInterval < 0:
 		return errors.New("--min-poll-interval must not be negative")
 	}
-	return c.validate(c.EnableUsages && c.EnableWebhooks)
+	return errors.Join(c.validatePipelines(), c.validate(c.EnableUsages && c.EnableWebhooks))
 }
 
 func (c *startCmd) Run(debug debugFlag) error {
 	// First, so that a signal during set-up also ends in a clean exit.
 	ctx := ctrl.SetupSignalHandler()
-	if err := c.refuseUnbuilt(); err != nil {
+	if err := c.refuseRemoved(); err != nil {
 		return err
 	}
 	o := c.controllerOptions()
@@ -118,6 +120,9 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if err := errors.Join(mgr.AddHealthzCheck("ping", healthz.Ping), mgr.AddReadyzCheck("ping", healthz.Ping)); err != nil {
 		return fmt.Errorf("cannot add probes: %w", err)
 	}
+	if o.Pipelines, err = c.pipelines(mgr); err != nil {
+		return fmt.Errorf("cannot set up the response cache and the inspector: %w", err)
+	}
 	if err := controller.Setup(mgr, o); err != nil {
 		return fmt.Errorf("cannot set up controllers: %w", err)
 	}
@@ -142,6 +147,7 @@ func (c *startCmd) controllerOptions() controller.Options {
 		Usages:                     c.EnableUsages && c.EnableWebhooks,
 		Operations:                 c.EnableOperations,
 		FunctionControlledDeletion: c.EnableFunctionControlledDeletion,
+		Standby:                    c.LeaderElection,
 	}
 	if c.MaxReconcileRate != nil {
 		o.MaxReconcileRate, o.MaxConcurrentReconciles = *c.MaxReconcileRate, *c.MaxReconcileRate
@@ -163,6 +169,9 @@ func (c *startCmd) managerOptions() ctrl.Options {
 		Cache: cache.Options{SyncPeriod: new(time.Duration(0))},
 		// One cached read would hold every Secret or ConfigMap in memory.
 		Client: client.Options{Cache: &client.CacheOptions{DisableFor: []client.Object{&corev1.Secret{}, &corev1.ConfigMap{}}}},
+
+		// A standby fills its caches while it waits for the Lease.
+		Controller: config.Controller{EnableWarmup: new(c.LeaderElection)},
 
 		// Crossplane's Lease, so that it and we never reconcile at once.
 		LeaderElection:                c.LeaderElection,

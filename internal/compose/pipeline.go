@@ -103,10 +103,10 @@ func (c Composer) runPipeline(ctx context.Context, in Input, p *Plan) error {
 	return nil
 }
 
-// FunctionOf returns the name of the Function that a step calls.
+// FunctionOf returns the name of the Function that a step calls, or else its image.
 func FunctionOf(step xpv1.PipelineStep) string {
 	if step.FunctionRef == nil {
-		return ""
+		return step.Function
 	}
 	return step.FunctionRef.Name
 }
@@ -116,7 +116,7 @@ func FunctionOf(step xpv1.PipelineStep) string {
 func (c Composer) RunStep(ctx context.Context, step xpv1.PipelineStep, req *fnv1.RunFunctionRequest, hint *fnv1.Requirements) (*fnv1.RunFunctionResponse, error) {
 	function := FunctionOf(step)
 	if function == "" {
-		return nil, errors.New("it has no functionRef.name; naming a package in function is not supported yet")
+		return nil, errors.New("it has neither functionRef.name nor function")
 	}
 	if step.Input != nil && len(step.Input.Raw) > 0 {
 		req.Input = &structpb.Struct{}

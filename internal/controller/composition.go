@@ -2,6 +2,7 @@ package controller
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -51,6 +52,12 @@ func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) (*composite.E
 		return nil, err
 	}
 
+	if o.Standby {
+		if err := setupStandby(ctx, mgr, kinds); err != nil {
+			return nil, err
+		}
+	}
+
 	if err := onChange(ctx, mgr, &pkgv1.FunctionRevision{}, engine.Functions.Changed); err != nil {
 		return nil, err
 	}
@@ -66,6 +73,16 @@ func setupComposition(mgr ctrl.Manager, hub *watch.Hub, o Options) (*composite.E
 			kinds.Reconsider(r.Labels[xpv1.LabelCompositionName])
 		}
 	})
+}
+
+func setupStandby(ctx context.Context, mgr ctrl.Manager, kinds *definition.Kinds) error {
+	standby, err := definition.SetupStandby(mgr, kinds)
+	if err != nil {
+		return fmt.Errorf("cannot set up the standby's caches: %w", err)
+	}
+	return errors.Join(
+		onChange(ctx, mgr, &xpv1.CompositeResourceDefinition{}, func(_, _ *xpv1.CompositeResourceDefinition) { standby.Changed() }),
+		onChange(ctx, mgr, &v1.CompositionRevision{}, func(_, _ *v1.CompositionRevision) { standby.Changed() }))
 }
 
 func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options) (*composite.Engine, error) {

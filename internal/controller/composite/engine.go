@@ -15,6 +15,7 @@ import (
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/watch"
+	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 // TopicPolicies is published when a DampingPolicy changes.
@@ -25,6 +26,7 @@ type Engine struct {
 	Hub       *watch.Hub
 	Catalog   selector.Catalog
 	Functions *Functions
+	Pipelines xfn.Pipelines
 	Schemas   *Schemas
 	Policies  *spin.Policies
 	Events    *events.Recorder

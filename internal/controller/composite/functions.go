@@ -8,6 +8,7 @@ import (
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/watch"
 	"github.com/stillplane/stillplane/internal/xfn"
 )
@@ -21,44 +22,36 @@ type Functions struct {
 
 func functionTopic(name string) string { return "function/" + name }
 
-// targetOf is the zero Target for a revision that is absent or not active.
-func targetOf(r *pkgv1.FunctionRevision) xfn.Target {
-	if r == nil || r.Spec.DesiredState != pkgv1.PackageRevisionActive {
-		return xfn.Target{}
-	}
-	return xfn.Target{Name: r.Labels[pkgv1.LabelParentPackage], Package: r.Spec.Package, Endpoint: r.Status.Endpoint}
-}
-
 // Changed takes in a change to a FunctionRevision. Either state may be nil.
 func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
-	was, is := targetOf(before), targetOf(after)
-	if was == is {
+	was, is := fnref.Target(before), fnref.Target(after)
+	if was == is && fnref.Obstacle(before) == fnref.Obstacle(after) {
 		return
 	}
 	if was.Name != "" {
 		f.Clients.Forget(was.Name)
-		f.Hub.Publish(functionTopic(was.Name))
+		f.Hub.Publish(functionTopic(fnref.KeyOf(before)))
 	}
-	if is.Name != "" && is.Name != was.Name {
-		f.Hub.Publish(functionTopic(is.Name))
+	if key := fnref.KeyOf(after); key != "" && key != fnref.KeyOf(before) {
+		f.Hub.Publish(functionTopic(key))
 	}
 }
 
-// Active returns a function's active revision, which is shared, or nil if it has
-// none. It makes deps depend on the answer.
+// Active is fnref.Active, and makes deps depend on the answer.
 func (f *Functions) Active(ctx context.Context, deps *watch.Subscriber, name string) (*pkgv1.FunctionRevision, error) {
-	deps.Follow(functionTopic(name))
-	revisions := &pkgv1.FunctionRevisionList{}
-	if err := f.Cache.List(ctx, revisions, client.MatchingLabels{pkgv1.LabelParentPackage: name}, client.UnsafeDisableDeepCopy); err != nil {
-		return nil, fmt.Errorf("cannot list FunctionRevisions: %w", err)
-	}
-	var active *pkgv1.FunctionRevision
-	for i := range revisions.Items {
-		if r := &revisions.Items[i]; targetOf(r).Name != "" && (active == nil || r.Spec.Revision > active.Spec.Revision) {
-			active = r
+	deps.Follow(functionTopic(fnref.Key(name)))
+	return fnref.Active(ctx, f.Cache, name)
+}
+
+// Locator names a function's code by its active revision, and makes deps depend on that.
+func (f *Functions) Locator(deps *watch.Subscriber) xfn.Locator {
+	return func(ctx context.Context, name string) (string, error) {
+		active, err := f.Active(ctx, deps, name)
+		if active == nil {
+			return "", err // Nothing is cached under that, and the call says what is wrong.
 		}
+		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint), err
 	}
-	return active, nil
 }
 
 // Call sends one request to a function's active revision, and makes deps depend on that.
@@ -72,5 +65,5 @@ func (f *Functions) Call(ctx context.Context, deps *watch.Subscriber, name strin
 	case active.Status.Endpoint == "":
 		return nil, fmt.Errorf("the active revision %q of function %q has no endpoint yet; check its conditions", active.Name, name)
 	}
-	return f.Clients.Call(ctx, targetOf(active), req)
+	return f.Clients.Call(ctx, fnref.Target(active), req)
 }

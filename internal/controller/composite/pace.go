@@ -57,7 +57,7 @@ func (p *pass) interval() time.Duration {
 	policy := p.ttlPolicy()
 	for _, s := range p.plan.Steps {
 		if policy != ttlNever && (s.TTL != sdkTTL || policy == ttlAlways || p.memory.readsOutside) {
-			consider(s.TTL)
+			consider(s.TTL - p.pipeline.Age(s.Name))
 		}
 	}
 	if least == 0 {
