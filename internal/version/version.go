@@ -2,7 +2,7 @@
 package version
 
 // Compatible is the Crossplane version that packages' constraints are met by.
-const Compatible = "v2.4.0"
+const Compatible = "v2.5.0"
 
 // Release is Stillplane's own semantic version. A release build sets it with
 // the linker's -X flag.
