@@ -62,7 +62,7 @@ func TestDashboardAndAlertsNameRealMetrics(t *testing.T) {
 	w := parallel(t)
 	var queries []string
 	for _, file := range []string{"alerts.yaml", "dashboard.json"} {
-		data, err := os.ReadFile("../../cluster/monitoring/" + file)
+		data, err := os.ReadFile("../../cluster/charts/stillplane/monitoring/" + file)
 		w.Must(err)
 		var document any
 		w.Must(yaml.UnmarshalStrict(data, &document))
