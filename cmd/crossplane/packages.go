@@ -67,7 +67,7 @@ func (f *packageFlags) setup(mgr ctrl.Manager, o controller.Options) error {
 			},
 			External: f.PackageRuntime, Establishers: f.MaxConcurrentPackageEstablishers,
 			RuntimeConfigs: f.EnableDeploymentRuntimeConfigs, MRDs: f.EnableCustomToManagedResourceConversion,
-			Upgrades: f.EnableDependencyVersionUpgrades, Downgrades: f.EnableDependencyVersionDowngrades,
+			Upgrades: f.EnableDependencyVersionUpgrades, Downgrades: f.EnableDependencyVersionDowngrades, Operations: o.Operations,
 		}),
 		managed.Setup(env, managed.Options{Protect: f.EnableProviderDeletionProtection, WatchNamespace: o.WatchNamespace}),
 	)

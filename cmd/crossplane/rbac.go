@@ -32,12 +32,12 @@ type rbacStartCmd struct {
 	BindAddress             string `help:"Host that the metrics server listens on. Default: all interfaces." placeholder:"HOST"`
 	MetricsPort             uint16 `default:"8080" help:"Port of /metrics."`
 	Profile                 string `help:"Serve /debug/pprof at this address." placeholder:"HOST:PORT"`
+	ProviderClusterrole     string `help:"ClusterRole with the rules that a provider's permissionRequests may ask for." placeholder:"NAME"`
+	Registry                string `env:"REGISTRY" help:"Registry of the packages that name none, as for core start." placeholder:"HOST" short:"r"`
 
 	// Accepted so that Crossplane's charts work, and without effect.
-	ProviderClusterrole string        `hidden:""`
-	SyncInterval        time.Duration `hidden:"" short:"s"`
-	PollInterval        time.Duration `hidden:""`
-	Registry            string        `hidden:"" short:"r"`
+	SyncInterval time.Duration `hidden:"" short:"s"`
+	PollInterval time.Duration `hidden:""`
 }
 
 func (c *rbacStartCmd) Run(debug debugFlag) error {
@@ -58,7 +58,7 @@ func (c *rbacStartCmd) Run(debug debugFlag) error {
 	if err != nil {
 		return fmt.Errorf("cannot create the controller manager: %w", err)
 	}
-	if err := rbac.Setup(mgr, int(c.MaxConcurrentReconciles)); err != nil {
+	if err := rbac.Setup(mgr, rbac.Options{Workers: int(c.MaxConcurrentReconciles), Registry: c.Registry, ProviderClusterRole: c.ProviderClusterrole}); err != nil {
 		return err
 	}
 	return mgr.Start(ctx)

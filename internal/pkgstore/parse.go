@@ -35,6 +35,7 @@ type Package struct {
 	// Kind is Provider, Configuration or Function.
 	Kind    string
 	Meta    pkgmetav1.Pkg
+	Legacy  Legacy
 	Objects []Object
 
 	// CacheError says why the package will have to be downloaded again.
@@ -78,7 +79,7 @@ func parse(compressed io.Reader) (*Package, error) {
 			if err := xpkg.PackageValidSemver(decoded); err != nil {
 				return nil, err
 			}
-			p.Kind = o.GVK.Kind
+			p.Kind, p.Legacy = o.GVK.Kind, parseLegacy(o.JSON)
 			p.Meta, _ = xpkg.TryConvertToPkg(decoded, &pkgmetav1.Provider{}, &pkgmetav1.Configuration{}, &pkgmetav1.Function{})
 		}
 	}

@@ -3,8 +3,8 @@
 package pkgstore
 
 import (
-	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
@@ -32,10 +32,12 @@ type Source struct {
 	Verification *pkgv1beta1.ImageVerification
 	// Applied lists the ImageConfigs behind the fields above.
 	Applied []pkgv1.ImageConfigRef
+	// Unheeded says what of the matching ImageConfigs has no effect.
+	Unheeded []string
 
-	// RuntimeConfig, if set, is the DeploymentRuntimeConfig that the
-	// ImageConfig RuntimeFrom chooses.
-	RuntimeConfig, RuntimeFrom string
+	// RuntimeConfig is the one that the ImageConfig RuntimeFrom chooses, if any does.
+	RuntimeConfig pkgv1.RuntimeConfigReference
+	RuntimeFrom   string
 }
 
 // configure fills in what configs say about s.Written.
@@ -60,11 +62,16 @@ func (s *Source) configure(configs []pkgv1beta1.ImageConfig, verify bool, regist
 	if c, _ := bestMatch(configs, s.Resolved, func(c *spec) bool { return c.Verification != nil }); c != nil && verify {
 		s.Verification = c.Spec.Verification
 		applied(c, pkgv1.ImageConfigReasonVerify)
+		if cosign := s.Verification.Cosign; cosign != nil && slices.ContainsFunc(cosign.Authorities, func(a pkgv1beta1.CosignAuthority) bool { return a.Key != nil && a.Keyless != nil }) {
+			s.Unheeded = append(s.Unheeded, fmt.Sprintf("an authority of ImageConfig %q has both key and keyless, and only its key counts", c.Name))
+		}
+	} else if c != nil {
+		s.Unheeded = append(s.Unheeded, fmt.Sprintf("the signature that ImageConfig %q asks for is not checked without --enable-signature-verification", c.Name))
 	}
 	if c, _ := bestMatch(configs, s.Resolved, func(c *spec) bool { return c.Runtime != nil && c.Runtime.ConfigReference != nil }); c != nil {
-		s.RuntimeConfig, s.RuntimeFrom = c.Spec.Runtime.ConfigReference.Name, c.Name
+		s.RuntimeConfig, s.RuntimeFrom = pkgv1.RuntimeConfigReference(*c.Spec.Runtime.ConfigReference), c.Name
 	}
-	if s.Reference, err = name.ParseReference(s.Resolved, name.WithDefaultRegistry(cmp.Or(registry, DefaultRegistry))); err != nil {
+	if s.Reference, err = Parse(s.Resolved, registry); err != nil {
 		return fmt.Errorf("invalid package reference: %w", err)
 	}
 	return nil

@@ -96,9 +96,10 @@ func Obstacle(r *pkgv1.FunctionRevision) string {
 	return fmt.Sprintf("FunctionRevision %q is being installed", r.Name)
 }
 
-// Resolve returns the revision to call for a step's function or
-// functionRef.name. It has an endpoint, and is the cache's own copy.
-func Resolve(ctx context.Context, cache client.Reader, function string) (*pkgv1.FunctionRevision, error) {
+// Active returns the cache's own copy of the revision to call for a step's
+// function or functionRef.name. It is nil for a name that has none. An image that
+// cannot be called yet gives ErrPending.
+func Active(ctx context.Context, cache client.Reader, function string) (*pkgv1.FunctionRevision, error) {
 	key, revisions := Key(function), &pkgv1.FunctionRevisionList{}
 	options := []client.ListOption{client.UnsafeDisableDeepCopy}
 	if !IsImage(key) {
@@ -116,12 +117,8 @@ func Resolve(ctx context.Context, cache client.Reader, function string) (*pkgv1.
 	switch {
 	case active == nil && IsImage(key):
 		return nil, fmt.Errorf("function %q is %w: it has no active FunctionRevision", key, ErrPending)
-	case active == nil:
-		return nil, fmt.Errorf("function %q has no active FunctionRevision; install it, or correct the step's functionRef", key)
 	case Obstacle(active) != "":
 		return nil, fmt.Errorf("function %q is %w: %s", key, ErrPending, Obstacle(active))
-	case active.Status.Endpoint == "":
-		return nil, fmt.Errorf("the active revision %q of function %q has no endpoint yet; check its conditions", active.Name, key)
 	}
 	return active, nil
 }

@@ -19,6 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stillplane/stillplane/internal/controller/steady"
+	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // A key identifies an established object, which is always cluster scoped.
@@ -38,6 +39,8 @@ type ledger struct {
 	entries map[key]sighting
 
 	secrets map[string]*corev1.Secret
+	// configs follows the revision's ControllerConfig.
+	configs *watch.Subscriber
 }
 
 func newLedger() *ledger {

@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/controller/pkg/depend"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/pkgstore"
@@ -87,7 +88,9 @@ func kindOf(e depend.Entry) *kind {
 	return kinds[depend.Kind(e.Kind, e.Type)] //nolint:staticcheck // Old releases wrote only the type.
 }
 
-func (p *pass) resolves() bool { return !ptr.Deref(p.rev.GetSkipDependencyResolution(), false) }
+func (p *pass) resolves() bool {
+	return !ptr.Deref(p.rev.GetSkipDependencyResolution(), false) && !fnref.ForSteps(p.rev)
+}
 
 // lockEntry returns the revision's entry, if it has one.
 func (p *pass) lockEntry(ctx context.Context) (*depend.Entry, error) {

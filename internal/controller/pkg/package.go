@@ -19,6 +19,7 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/pkgstore"
 )
@@ -67,6 +68,7 @@ func (r *packages) pass(ctx context.Context, p pkgv1.Package) error {
 		reportExternal(p, revs)
 		return nil
 	}
+	revs = setAside(p, revs)
 	src, err := r.Store.Locate(ctx, p.GetSource(), p.GetPackagePullSecrets(), p.GetPackagePullPolicy())
 	var c choice
 	if err == nil {
@@ -88,6 +90,11 @@ func (r *packages) pass(ctx context.Context, p pkgv1.Package) error {
 	p.SetResolvedSource(src.Resolved)
 	setApplied(p, src.Applied)
 	return r.prune(ctx, p, rev, revs)
+}
+
+func (r *packages) forget(_ context.Context, name string) error {
+	r.configRefs.Delete(r.name + "/" + name)
+	return nil
 }
 
 // history lists a package's revisions, oldest first.
@@ -198,7 +205,7 @@ func (r *packages) install(ctx context.Context, p pkgv1.Package, c choice, revs 
 		r.specify(p, rev, c.digest)
 	}
 	if c.revision != nil {
-		return c.revision, steady.Edit(ctx, r.Env, c.revision, specify)
+		return c.revision, r.editRevision(ctx, p, c.revision, specify)
 	}
 
 	// A package deleted with its revisions orphaned must not get a new one.
@@ -209,10 +216,9 @@ func (r *packages) install(ctx context.Context, p pkgv1.Package, c choice, revs 
 	rev := r.revision()
 	rev.SetName(revisionName(p.GetName(), c.digest, p.GetGeneration()))
 	rev.SetLabels(map[string]string{pkgv1.LabelParentPackage: p.GetName()})
-	rev.SetFinalizers([]string{revisionFinalizer})
 	specify(rev)
-	if err := r.Live.Create(ctx, rev); err != nil {
-		return nil, fmt.Errorf("cannot create revision %s: %w", rev.GetName(), err)
+	if err := r.createRevision(ctx, p, rev); err != nil {
+		return nil, err
 	}
 	r.events.Eventf(p, corev1.EventTypeNormal, reasonInstall, "Created revision %s for %s", rev.GetName(), p.GetSource())
 	return rev, nil
@@ -227,24 +233,7 @@ func (r *packages) specify(p pkgv1.Package, rev pkgv1.PackageRevision, digest st
 		annotate(rev, pkgstore.AnnotationDigest, digest)
 	}
 	rev.SetSource(p.GetSource())
-	rev.SetPackagePullPolicy(p.GetPackagePullPolicy())
-	rev.SetPackagePullSecrets(p.GetPackagePullSecrets())
-	rev.SetIgnoreCrossplaneConstraints(p.GetIgnoreCrossplaneConstraints())
-	rev.SetSkipDependencyResolution(p.GetSkipDependencyResolution())
-	rev.SetCommonLabels(p.GetCommonLabels())
-	rev.SetCommonAnnotations(p.GetCommonAnnotations())
-	if ptr.Deref(p.GetActivationPolicy(), pkgv1.AutomaticActivation) != pkgv1.ManualActivation {
-		rev.SetDesiredState(pkgv1.PackageRevisionActive)
-	}
-	if !r.deploys(r.kind) {
-		return
-	}
-	runnable := rev.(pkgv1.PackageRevisionWithRuntime)
-	runnable.SetRuntimeConfigRef(p.(pkgv1.PackageWithRuntime).GetRuntimeConfigRef())
-	runnable.SetTLSServerSecretName(pkgv1.GetSecretNameWithSuffix(p.GetName(), pkgv1.TLSServerSecretNameSuffix))
-	if r.name == pkgv1.ProviderKind {
-		runnable.SetTLSClientSecretName(pkgv1.GetSecretNameWithSuffix(p.GetName(), pkgv1.TLSClientSecretNameSuffix))
-	}
+	r.handDown(p, rev, p.GetName())
 }
 
 // prune deletes the revisions past the history limit. It waits for the current
@@ -288,10 +277,17 @@ func report(p pkgv1.Package, rev pkgv1.PackageRevision) {
 			steady.Unset(p, t)
 		}
 	}
+	reportPackageSettings(p, rev)
 }
 
-// reportExternal is the pass over a package whose revisions someone else makes.
-func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
+// setAside lists in the status the revisions that run for pipeline steps, and
+// returns the others, which are the package's to manage.
+func setAside(p pkgv1.Package, revs []pkgv1.PackageRevision) []pkgv1.PackageRevision {
+	listExternal(p, slices.DeleteFunc(slices.Clone(revs), func(rev pkgv1.PackageRevision) bool { return !fnref.ForSteps(rev) }))
+	return slices.DeleteFunc(revs, func(rev pkgv1.PackageRevision) bool { return fnref.ForSteps(rev) })
+}
+
+func listExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
 	if external, ok := p.(pkgv1.PackageWithExternalRevisions); ok {
 		var refs []corev1.LocalObjectReference
 		for _, rev := range revs {
@@ -299,6 +295,12 @@ func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
 		}
 		external.SetExternalRevisionRefs(refs)
 	}
+}
+
+// reportExternal is the pass over a package whose revisions someone else makes.
+func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
+	listExternal(p, revs)
+	reportPackageSettings(p, revs...)
 	ailing := find(revs, func(rev pkgv1.PackageRevision) bool {
 		return isActive(rev) && pkgv1.PackageHealth(rev).Status != corev1.ConditionTrue
 	})

@@ -37,6 +37,7 @@ func (r *revisions) retire(ctx context.Context, rev pkgv1.PackageRevision) error
 		}
 	}
 	steady.Unset(rev, xpv2.TypeSynced)
+	steady.Unset(rev, typeSettingsApplied)
 	if len(rev.GetObjects()) > 0 || rev.GetAnnotations()[annotationEstablished] != "" {
 		steady.Set(rev, pkgv1.RevisionHealthy())
 	}
@@ -54,7 +55,7 @@ func (r *revisions) awaitsSuccessor(ctx context.Context, rev pkgv1.PackageRevisi
 		return false
 	case parent.GetCurrentRevision() == rev.GetName():
 		// Unless a user deactivated it, the package is about to name another.
-		return parent.GetSource() != rev.GetSource() || ptr.Deref(parent.GetActivationPolicy(), "") != pkgv1.ManualActivation
+		return parent.GetSource() != rev.GetSource() || automatic(parent)
 	}
 	err = r.Client.Get(ctx, client.ObjectKey{Name: parent.GetCurrentRevision()}, next)
 	return err != nil || next.GetDesiredState() != pkgv1.PackageRevisionInactive && !settled(next)

@@ -17,13 +17,17 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/pkgstore"
 	"github.com/stillplane/stillplane/internal/version"
+	"github.com/stillplane/stillplane/internal/watch"
 )
 
 const (
@@ -45,6 +49,7 @@ type revisions struct {
 	*manager
 	*kind
 	events  record.EventRecorder
+	queue   workqueue.TypedRateLimitingInterface[reconcile.Request]
 	ledgers sync.Map // A *ledger by revision name.
 }
 
@@ -62,6 +67,8 @@ type pass struct {
 	workload *workload.Workload
 	// certificates is a hash of those that the pods mount.
 	certificates string
+	// endpoint is a function's.
+	endpoint string
 }
 
 func (r *revisions) pass(ctx context.Context, rev pkgv1.PackageRevision) error {
@@ -72,13 +79,12 @@ func (r *revisions) pass(ctx context.Context, rev pkgv1.PackageRevision) error {
 		return err
 	}
 	if rev.GetDesiredState() == pkgv1.PackageRevisionInactive {
-		r.ledgers.Delete(rev.GetName())
+		r.closeLedger(rev.GetName())
 		return r.retire(ctx, rev)
 	}
 
-	l, _ := r.ledgers.LoadOrStore(rev.GetName(), newLedger())
 	p := &pass{
-		revisions: r, rev: rev, self: controllerRef(rev, r.revisionKind()), ledger: l.(*ledger),
+		revisions: r, rev: rev, self: controllerRef(rev, r.revisionKind()), ledger: r.ledgerOf(rev.GetName()),
 		parent: cmp.Or(rev.GetLabels()[pkgv1.LabelParentPackage], rev.GetName()),
 	}
 	var err error
@@ -87,11 +93,33 @@ func (r *revisions) pass(ctx context.Context, rev pkgv1.PackageRevision) error {
 	}
 	unserved := p.serve(ctx)
 	uninstalled := p.install(ctx, unserved)
-	return errors.Join(uninstalled, p.run(ctx, unserved, uninstalled == nil))
+	err = errors.Join(uninstalled, p.run(ctx, unserved, uninstalled == nil))
+	p.publishEndpoint()
+	if !steady.IsOvertaken(err) {
+		p.reportSettings()
+	}
+	return err
+}
+
+func (r *revisions) ledgerOf(name string) *ledger {
+	if l, ok := r.ledgers.Load(name); ok {
+		return l.(*ledger)
+	}
+	l, request := newLedger(), reconcile.Request{NamespacedName: client.ObjectKey{Name: name}}
+	l.configs = r.hub.Subscribe(func(watch.Event) { r.queue.Add(request) })
+	r.ledgers.Store(name, l)
+	return l
+}
+
+func (r *revisions) closeLedger(name string) {
+	if l, ok := r.ledgers.LoadAndDelete(name); ok {
+		l.(*ledger).configs.Close()
+	}
 }
 
 func (r *revisions) forget(_ context.Context, name string) error {
-	r.ledgers.Delete(name)
+	r.closeLedger(name)
+	r.configRefs.Delete(r.revisionKind() + "/" + name)
 	return nil
 }
 
@@ -116,7 +144,7 @@ func (p *pass) install(ctx context.Context, unserved error) error {
 	}
 
 	var content *pkgstore.Package
-	if !intact || entry == nil && p.resolves() {
+	if !intact || entry == nil && p.resolves() || p.lacksMetadata() {
 		if content, err = p.load(ctx); err != nil {
 			return p.unreachable(err)
 		}
@@ -210,6 +238,9 @@ func (p *pass) describe(ctx context.Context, content *pkgstore.Package) error {
 		return steady.Await(err)
 	}
 	p.rev.SetCapabilities(slices.Clone(content.Meta.GetCapabilities()))
+	if err := p.describeLegacy(ctx, content); err != nil {
+		return err
+	}
 	// These steer core, and so are not the package author's to set.
 	foreign := func(m map[string]string) map[string]string {
 		m = maps.Clone(m)
@@ -227,7 +258,7 @@ func (p *pass) describe(ctx context.Context, content *pkgstore.Package) error {
 func (p *pass) reportSource() {
 	p.rev.SetResolvedSource(p.src.Resolved)
 	applied := p.src.Applied
-	if p.src.RuntimeConfig != "" && p.RuntimeConfigs && p.deploys(p.kind) {
+	if p.src.RuntimeFrom != "" && p.RuntimeConfigs && p.deploys(p.kind) {
 		applied = append(slices.Clip(applied), pkgv1.ImageConfigRef{Name: p.src.RuntimeFrom, Reason: pkgv1.ImageConfigReasonRuntime})
 	}
 	setApplied(p.rev, applied)
@@ -254,6 +285,9 @@ func (p *pass) establish(ctx context.Context, content *pkgstore.Package) error {
 	}
 	if len(p.rev.GetObjects()) == 0 {
 		p.warnOfStrays(content)
+	}
+	if fnref.ForSteps(p.rev) && len(content.Meta.GetDependencies()) > 0 {
+		p.events.Event(p.rev, corev1.EventTypeWarning, reasonDependencies, "The dependencies of an image that a step names are not installed")
 	}
 	if written > 0 {
 		p.events.Eventf(p.rev, corev1.EventTypeNormal, reasonSync, "Wrote %d of the package's %d objects", written, len(objects))

@@ -111,7 +111,15 @@ func (p *pass) find(ctx context.Context, want, live client.Object) (bool, error)
 }
 
 func (p *pass) inputs() runtimeRecord {
-	return runtimeRecord{template: steady.Digest(p.workload.Deployment().Spec.Template), config: steady.Digest(p.workload.Config), certificates: p.certificates}
+	return runtimeRecord{template: steady.Digest(p.workload.Deployment().Spec.Template), config: p.configs(), certificates: p.certificates}
+}
+
+// configs is a hash of the DeploymentRuntimeConfig and any ControllerConfig.
+func (p *pass) configs() string {
+	if p.workload.Legacy == nil {
+		return steady.Digest(p.workload.Config)
+	}
+	return steady.Digest(p.workload.Config, p.workload.Legacy)
 }
 
 // adopt makes the first record. It comes before any Deployment of ours, so one
@@ -177,6 +185,11 @@ func (p *pass) putDeployment(ctx context.Context, want, live *appsv1.Deployment,
 			return nil, fmt.Errorf("cannot write Deployment %q: %w", live.Name, err)
 		}
 	}
+	// Crossplane v1 let a variable be set twice, and its template may have been kept.
+	want = want.DeepCopy()
+	for i, c := range want.Spec.Template.Spec.Containers {
+		want.Spec.Template.Spec.Containers[i].Env = workload.Distinct(c.Env)
+	}
 	return want, p.apply(ctx, deploymentKind, want)
 }
 
@@ -238,7 +251,7 @@ func (p *pass) account(ctx context.Context, used string) error {
 		return fmt.Errorf("cannot get ServiceAccount %q: %w", want.Name, err)
 	}
 	if p.Claimable(ctx, live, p.self) != nil {
-		return nil // Providers share one by naming it in a DeploymentRuntimeConfig.
+		return nil // Providers share one by naming it in their config.
 	}
 	if err := p.Client.Get(ctx, client.ObjectKey{Namespace: want.Namespace, Name: p.Store.ServiceAccount}, core); client.IgnoreNotFound(err) != nil {
 		return fmt.Errorf("cannot get core's ServiceAccount: %w", err)
@@ -255,7 +268,7 @@ func (p *pass) account(ctx context.Context, used string) error {
 func (p *pass) ensure(ctx context.Context, gvk schema.GroupVersionKind, want, live client.Object) error {
 	found, err := p.find(ctx, want, live)
 	last := p.recorded().config
-	if err == nil && found && covers(live, want) && (last == "" || last == steady.Digest(p.workload.Config)) {
+	if err == nil && found && covers(live, want) && (last == "" || last == p.configs()) {
 		return nil
 	}
 	if err == nil {

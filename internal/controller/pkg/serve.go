@@ -16,6 +16,7 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/initializer"
@@ -34,21 +35,12 @@ func (p *pass) serve(ctx context.Context) error {
 	if !p.deploys(p.kind) {
 		return p.awaitExternal(ctx)
 	}
-	rev := p.rev.(pkgv1.PackageRevisionWithRuntime)
-	w := &workload.Workload{
-		Function: p.name == pkgv1.FunctionKind, Package: p.parent, Namespace: p.Store.Namespace, Revision: p.self,
-		Image: p.src.Reference.Name(), PullPolicy: p.src.Policy, PullSecrets: p.src.PullSecrets,
-		ServerSecret: *cmp.Or(rev.GetTLSServerSecretName(), pkgv1.GetSecretNameWithSuffix(p.parent, pkgv1.TLSServerSecretNameSuffix)),
-		ClientSecret: *cmp.Or(rev.GetTLSClientSecretName(), pkgv1.GetSecretNameWithSuffix(p.parent, pkgv1.TLSClientSecretNameSuffix)),
-	}
-	if name := cmp.Or(p.src.RuntimeConfig, ptr.Deref(rev.GetRuntimeConfigRef(), pkgv1.RuntimeConfigReference{}).Name); name != "" && p.RuntimeConfigs {
-		config := &pkgv1beta1.DeploymentRuntimeConfig{}
-		if err := p.Client.Get(ctx, client.ObjectKey{Name: name}, config); err != nil {
-			return fmt.Errorf("cannot get DeploymentRuntimeConfig %q: %w", name, err)
-		}
-		w.Config = config.Spec
+	w, err := p.describeWorkload(ctx)
+	if err != nil {
+		return err
 	}
 	p.workload = w
+	p.recallMetadata()
 
 	service, running := w.Service(), &appsv1.Deployment{}
 	if p.Client.Get(ctx, client.ObjectKeyFromObject(w.Deployment()), running) == nil && metav1.IsControlledBy(running, p.rev) && len(running.Spec.Selector.MatchLabels) > 0 {
@@ -61,13 +53,57 @@ func (p *pass) serve(ctx context.Context) error {
 	if err := p.certify(ctx, service.Name); err != nil {
 		return err
 	}
+	rev := p.rev.(pkgv1.PackageRevisionWithRuntime)
 	rev.SetObservedTLSServerSecretName(&w.ServerSecret)
-	if fn, ok := rev.(*pkgv1.FunctionRevision); ok {
-		fn.Status.Endpoint = fmt.Sprintf("dns:///%s.%s:%d", service.Name, w.Namespace, workload.Port)
+	if w.Function {
+		p.endpoint = fmt.Sprintf("dns:///%s.%s:%d", service.Name, w.Namespace, workload.Port)
 	} else {
 		rev.SetObservedTLSClientSecretName(&w.ClientSecret)
 	}
 	return nil
+}
+
+func (p *pass) describeWorkload(ctx context.Context) (*workload.Workload, error) {
+	rev := p.rev.(pkgv1.PackageRevisionWithRuntime)
+	w := &workload.Workload{
+		Function: p.name == pkgv1.FunctionKind, Package: p.parent, Namespace: p.Store.Namespace, Revision: p.self,
+		Concurrent: fnref.ForSteps(p.rev),
+		Image:      p.src.Reference.Name(), PullPolicy: p.src.Policy, PullSecrets: p.src.PullSecrets,
+	}
+	stem := p.parent
+	if w.Concurrent {
+		stem = p.rev.GetName()
+	}
+	w.ServerSecret = *cmp.Or(rev.GetTLSServerSecretName(), pkgv1.GetSecretNameWithSuffix(stem, pkgv1.TLSServerSecretNameSuffix))
+	w.ClientSecret = *cmp.Or(rev.GetTLSClientSecretName(), pkgv1.GetSecretNameWithSuffix(stem, pkgv1.TLSClientSecretNameSuffix))
+	if name := p.runtimeConfigRef().Name; name != "" && p.RuntimeConfigs {
+		config := &pkgv1beta1.DeploymentRuntimeConfig{}
+		if err := p.Client.Get(ctx, client.ObjectKey{Name: name}, config); err != nil {
+			return nil, fmt.Errorf("cannot get DeploymentRuntimeConfig %q: %w", name, err)
+		}
+		w.Config = config.Spec
+	}
+	var err error
+	w.Legacy, err = p.legacyRuntime(ctx)
+	return w, err
+}
+
+// runtimeConfigRef is an ImageConfig's choice, or else the revision's.
+func (p *pass) runtimeConfigRef() pkgv1.RuntimeConfigReference {
+	if p.src.RuntimeConfig.Name != "" {
+		return p.src.RuntimeConfig
+	}
+	return ptr.Deref(p.rev.(pkgv1.PackageRevisionWithRuntime).GetRuntimeConfigRef(), pkgv1.RuntimeConfigReference{})
+}
+
+// publishEndpoint tells a function's callers where it is. An image that a step
+// names is installed on demand, so its callers wait for its first pod. Once
+// published, the endpoint stays: one replica of two still answers.
+func (p *pass) publishEndpoint() {
+	fn, ok := p.rev.(*pkgv1.FunctionRevision)
+	if ok && p.endpoint != "" && (!fnref.ForSteps(fn) || fn.Status.Endpoint != "" || pkgv1.PackageHealth(fn).Status == corev1.ConditionTrue) {
+		fn.Status.Endpoint = p.endpoint
+	}
 }
 
 func (p *pass) certify(ctx context.Context, service string) error {

@@ -24,15 +24,18 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/controller/steady"
 	"github.com/stillplane/stillplane/internal/crdupgrade"
 	"github.com/stillplane/stillplane/internal/pkgstore"
+	"github.com/stillplane/stillplane/internal/watch"
 )
 
 const (
@@ -55,6 +58,8 @@ type Options struct {
 	RuntimeConfigs, MRDs bool
 	// Upgrades and Downgrades let the resolver change an installed dependency.
 	Upgrades, Downgrades bool
+	// Operations has the images that their steps name installed.
+	Operations bool
 }
 
 // Runtimes is --package-runtime: for each kind, whether it is External.
@@ -145,8 +150,12 @@ type manager struct {
 	*steady.Env
 	Options
 	migrator crdupgrade.Migrator
-	// operations is false if core has no rights in their API group.
-	operations bool
+	// operationsGranted is false if core has no rights in their API group.
+	operationsGranted bool
+
+	// hub watches ControllerConfigs. configRefs has a configRef by "kind/name".
+	hub        *watch.Hub
+	configRefs sync.Map
 
 	// lockWrites keeps our own revisions from conflicting over the Lock.
 	lockWrites sync.Mutex
@@ -160,13 +169,16 @@ func Setup(env *steady.Env, o Options) error {
 	}
 	o.Store.Configs, o.Store.Kube = env.Client, kube
 	m := &manager{Env: env, Options: o, migrator: crdupgrade.Migrator{Client: env.Live, Discovery: kube.DiscoveryClient}}
-	if m.operations, err = rights.Granted(env.Manager, rights.Operations); err != nil {
+	if m.hub, err = watch.NewHub(env.Manager.GetConfig(), "", env.Manager.GetLogger()); err != nil {
+		return err
+	}
+	if m.operationsGranted, err = rights.Granted(env.Manager, rights.Operations); err != nil {
 		return err
 	}
 
 	lock := func(context.Context, client.Object) []string { return []string{lockName} }
 	sources := []source.Source{m.Watch(&pkgv1beta1.Lock{}, lock, steady.Edited()), m.Watch(&pkgv1beta1.ImageConfig{}, lock)}
-	var errs []error
+	errs := []error{m.setupSteps()}
 	for _, k := range kinds {
 		errs = append(errs, m.setupPackages(k), m.setupRevisions(k))
 		sources = append(sources, m.Watch(k.pkg(), lock, steady.Edited()), m.Watch(k.revision(), lock, predicate.GenerationChangedPredicate{}))
@@ -182,7 +194,7 @@ func (m *manager) setupPackages(k *kind) error {
 	p := &packages{manager: m, kind: k}
 	loop := &steady.Loop[pkgv1.Package]{
 		Name: "packages/" + strings.ToLower(k.name) + ".pkg.crossplane.io", Reason: reasonInstall, Workers: workers,
-		New: k.pkg, Pass: p.pass, Poll: pollInterval,
+		New: k.pkg, Pass: p.pass, Gone: p.forget, Poll: pollInterval,
 	}
 	p.events = m.Recorder(loop.Name)
 	// Removing status.currentIdentifier is how a user has a tag looked up again.
@@ -203,6 +215,10 @@ func (m *manager) setupRevisions(k *kind) error {
 	r.events = m.Recorder(loop.Name)
 	owners := steady.Owners(k.revisionKind())
 	sources := []source.Source{
+		source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+			r.queue = q
+			return nil
+		}),
 		m.Watch(k.revision(), steady.Itself, predicate.Or(steady.Edited(), changed(func(r pkgv1.PackageRevision) any { return observedSecret(r) }))),
 		m.Watch(k.revision(), r.predecessors),
 		m.Watch(k.pkg(), r.predecessors),
@@ -233,7 +249,7 @@ func (m *manager) setupRevisions(k *kind) error {
 
 // mayUse reports whether core has rights to a kind that packages install.
 func (m *manager) mayUse(gvk schema.GroupVersionKind) bool {
-	return m.operations || gvk.Group != rights.Operations.Group
+	return m.operationsGranted || gvk.Group != rights.Operations.Group
 }
 
 // deploys reports whether core runs packages of a kind.

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
@@ -35,22 +36,35 @@ const (
 	repairDelay = 250 * time.Millisecond
 )
 
-type manager struct{ *steady.Env }
+// Options configure Setup.
+type Options struct {
+	Workers int
+	// Registry is that of the packages which name none.
+	Registry string
+	// ProviderClusterRole has the rules that a provider's package may ask for.
+	ProviderClusterRole string
+}
+
+type manager struct {
+	*steady.Env
+	Options
+	requests sync.Map // By revision name.
+}
 
 // Setup adds the controllers to mgr.
-func Setup(mgr ctrl.Manager, workers int) error {
+func Setup(mgr ctrl.Manager, o Options) error {
 	env, err := steady.NewEnv(mgr, "", false)
 	if err != nil {
 		return err
 	}
-	m := manager{env}
+	m := &manager{Env: env, Options: o}
 	composites := &steady.Loop[*xpv1.CompositeResourceDefinition]{
-		Name: "rbac/compositeresourcedefinition.apiextensions.crossplane.io", Reason: reasonRoles, Workers: workers, Observer: true,
+		Name: "rbac/compositeresourcedefinition.apiextensions.crossplane.io", Reason: reasonRoles, Workers: o.Workers, Observer: true,
 		New: func() *xpv1.CompositeResourceDefinition { return &xpv1.CompositeResourceDefinition{} }, Pass: m.composite,
 	}
 	providers := &steady.Loop[*pkgv1.ProviderRevision]{
-		Name: "rbac/providerrevision.pkg.crossplane.io", Reason: reasonRoles, Workers: workers, Observer: true,
-		New: func() *pkgv1.ProviderRevision { return &pkgv1.ProviderRevision{} }, Pass: m.provider,
+		Name: "rbac/providerrevision.pkg.crossplane.io", Reason: reasonRoles, Workers: o.Workers, Observer: true,
+		New: func() *pkgv1.ProviderRevision { return &pkgv1.ProviderRevision{} }, Pass: m.provider, Gone: m.forget,
 	}
 	revision := steady.Owners(pkgv1.ProviderRevisionKind)
 	return errors.Join(
@@ -61,20 +75,23 @@ func Setup(mgr ctrl.Manager, workers int) error {
 		providers.Start(env,
 			env.Watch(providers.New(), m.family),
 			env.Watch(&appsv1.Deployment{}, revision),
+			env.Watch(&rbacv1.ClusterRole{}, env.Every(&pkgv1.ProviderRevisionList{}), predicate.NewPredicateFuncs(func(role client.Object) bool {
+				return role.GetName() == o.ProviderClusterRole
+			})),
 			env.WatchAfter(repairDelay, &rbacv1.ClusterRole{}, revision),
 			env.WatchAfter(repairDelay, &rbacv1.ClusterRoleBinding{}, revision),
 		),
 	)
 }
 
-func (m manager) composite(ctx context.Context, xrd *xpv1.CompositeResourceDefinition) error {
+func (m *manager) composite(ctx context.Context, xrd *xpv1.CompositeResourceDefinition) error {
 	if xrd.DeletionTimestamp != nil {
 		return nil
 	}
 	return m.putRoles(ctx, compositeRoles(xrd))
 }
 
-func (m manager) provider(ctx context.Context, rev *pkgv1.ProviderRevision) error {
+func (m *manager) provider(ctx context.Context, rev *pkgv1.ProviderRevision) error {
 	if rev.DeletionTimestamp != nil || meta.IsPaused(rev) {
 		return nil
 	}
@@ -82,10 +99,22 @@ func (m manager) provider(ctx context.Context, rev *pkgv1.ProviderRevision) erro
 	if err != nil {
 		return err
 	}
-	return errors.Join(m.putRoles(ctx, providerRoles(rev, others)), m.bind(ctx, rev))
+	requested, err := m.requested(ctx, rev)
+	if err != nil {
+		return err
+	}
+	allowed, err := m.allowed(ctx)
+	if err != nil {
+		return err
+	}
+	refused := refusal(allowed, requested, m.ProviderClusterRole)
+	if refused != nil {
+		requested = nil
+	}
+	return errors.Join(refused, m.putRoles(ctx, providerRoles(rev, others, m.Registry, requested)), m.bind(ctx, rev))
 }
 
-func (m manager) sameFamily(ctx context.Context, rev client.Object) ([]pkgv1.ProviderRevision, error) {
+func (m *manager) sameFamily(ctx context.Context, rev client.Object) ([]pkgv1.ProviderRevision, error) {
 	list, family := &pkgv1.ProviderRevisionList{}, rev.GetLabels()[pkgv1.LabelProviderFamily]
 	if family == "" {
 		return nil, nil
@@ -97,7 +126,7 @@ func (m manager) sameFamily(ctx context.Context, rev client.Object) ([]pkgv1.Pro
 }
 
 // family routes a revision to itself and to those whose roles cover its kinds.
-func (m manager) family(ctx context.Context, rev client.Object) []string {
+func (m *manager) family(ctx context.Context, rev client.Object) []string {
 	names := []string{rev.GetName()}
 	others, _ := m.sameFamily(ctx, rev) // It fails only while shutting down.
 	for _, other := range others {
@@ -106,7 +135,7 @@ func (m manager) family(ctx context.Context, rev client.Object) []string {
 	return names
 }
 
-func (m manager) putRoles(ctx context.Context, roles []*rbacv1.ClusterRole) error {
+func (m *manager) putRoles(ctx context.Context, roles []*rbacv1.ClusterRole) error {
 	var errs []error
 	for _, want := range roles {
 		live := &rbacv1.ClusterRole{}
@@ -120,7 +149,7 @@ func (m manager) putRoles(ctx context.Context, roles []*rbacv1.ClusterRole) erro
 }
 
 // bind gives the system role to the accounts of the revision's Deployments.
-func (m manager) bind(ctx context.Context, rev *pkgv1.ProviderRevision) error {
+func (m *manager) bind(ctx context.Context, rev *pkgv1.ProviderRevision) error {
 	deployments := &appsv1.DeploymentList{}
 	if err := m.Client.List(ctx, deployments, client.UnsafeDisableDeepCopy); err != nil {
 		return fmt.Errorf("cannot list Deployments: %w", err)
@@ -144,7 +173,7 @@ func (m manager) bind(ctx context.Context, rev *pkgv1.ProviderRevision) error {
 
 // put creates want, or replaces it if it differs. It reads the object into live
 // before it asks whether the rest, beyond metadata, is the same.
-func (m manager) put(ctx context.Context, want, live client.Object, same func() bool) error {
+func (m *manager) put(ctx context.Context, want, live client.Object, same func() bool) error {
 	err := m.Client.Get(ctx, client.ObjectKeyFromObject(want), live)
 	if apierrors.IsNotFound(err) {
 		if err = m.Live.Create(ctx, want); apierrors.IsAlreadyExists(err) {

@@ -9,7 +9,6 @@ import (
 	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
 	pkgmetav1 "github.com/crossplane/crossplane/apis/v2/pkg/meta/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/name"
 	rbacv1 "k8s.io/api/rbac/v1"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -73,11 +72,11 @@ func revisionRef(rev *pkgv1.ProviderRevision) metav1.OwnerReference {
 }
 
 // providerRoles returns the roles for the kinds of a revision, and of those
-// among others that are its family.
-func providerRoles(rev *pkgv1.ProviderRevision, others []pkgv1.ProviderRevision) []*rbacv1.ClusterRole {
+// among others that are its family. The provider itself also gets granted.
+func providerRoles(rev *pkgv1.ProviderRevision, others []pkgv1.ProviderRevision, registry string, granted []rbacv1.PolicyRule) []*rbacv1.ClusterRole {
 	kinds := resources(rev)
 	for i := range others {
-		if related(rev, &others[i]) {
+		if related(rev, &others[i], registry) {
 			kinds = append(kinds, resources(&others[i])...)
 		}
 	}
@@ -110,6 +109,7 @@ func providerRoles(rev *pkgv1.ProviderRevision, others []pkgv1.ProviderRevision)
 	if pkgmetav1.CapabilitiesContainFuzzyMatch(rev.Status.Capabilities, pkgmetav1.ProviderCapabilitySafeStart) {
 		system.Rules = append(system.Rules, rbacv1.PolicyRule{APIGroups: []string{extv1.GroupName}, Resources: []string{"customresourcedefinitions"}, Verbs: read})
 	}
+	system.Rules = append(system.Rules, granted...)
 	prefix := "crossplane:provider:" + rev.Name + ":aggregate-to-"
 	return []*rbacv1.ClusterRole{
 		role(prefix+"edit", revisionRef(rev), rules(all), "crossplane", "admin", "edit"),
@@ -133,13 +133,13 @@ func resources(rev *pkgv1.ProviderRevision) (kinds []schema.GroupResource) {
 
 // related reports whether two revisions are of one family. Any package can
 // claim a family's label, so they must also come from one publisher.
-func related(a, b *pkgv1.ProviderRevision) bool {
+func related(a, b *pkgv1.ProviderRevision, registry string) bool {
 	family := a.Labels[pkgv1.LabelProviderFamily]
-	return family != "" && family == b.Labels[pkgv1.LabelProviderFamily] && publisher(a) != "" && publisher(a) == publisher(b)
+	return family != "" && family == b.Labels[pkgv1.LabelProviderFamily] && publisher(a, registry) != "" && publisher(a, registry) == publisher(b, registry)
 }
 
-func publisher(rev *pkgv1.ProviderRevision) string {
-	ref, err := name.ParseReference(rev.Spec.Package, name.WithDefaultRegistry(pkgstore.DefaultRegistry))
+func publisher(rev *pkgv1.ProviderRevision, registry string) string {
+	ref, err := pkgstore.Parse(rev.Spec.Package, registry)
 	if err != nil {
 		return ""
 	}

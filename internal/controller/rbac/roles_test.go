@@ -51,7 +51,7 @@ func TestProviderRoles(t *testing.T) {
 	}
 	rev := revision("r.io/org/a:v1", "f", "cs.y.io", "bs.x.io", "secrets", "deployments.apps")
 	others := []pkgv1.ProviderRevision{
-		rev, revision("r.io/org/b:v1", "f", "as.y.io"),
+		rev, revision("org/b:v1", "f", "as.y.io"),
 		revision("r.io/other/c:v1", "f", "no.x.io"), revision("s.io/org/c:v1", "f", "no.x.io"), revision("r.io/org/c:v1", "g", "no.x.io"),
 	}
 	const y, x = "[y.io] [as as/status cs cs/status] ", "[x.io] [bs bs/status] "
@@ -61,10 +61,10 @@ func TestProviderRoles(t *testing.T) {
 		"crossplane:provider:r:system [rbac.crossplane.io/system]", y + "[get list watch update patch create]", x + "[get list watch update patch create]",
 		"[y.io x.io] [*/finalizers] [update]", "[ coordination.k8s.io] [secrets configmaps events leases] [*]",
 	}
-	if diff := cmp.Diff(want, describe(providerRoles(&rev, others))); diff != "" {
+	if diff := cmp.Diff(want, describe(providerRoles(&rev, others, "r.io", nil))); diff != "" {
 		t.Error(diff)
 	}
-	if roles := providerRoles(new(revision("r.io/org/a:v1", "")), others); roles != nil {
+	if roles := providerRoles(new(revision("r.io/org/a:v1", "")), others, "", nil); roles != nil {
 		t.Errorf("a provider of nothing has %q", describe(roles))
 	}
 }

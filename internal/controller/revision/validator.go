@@ -15,6 +15,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 )
 
 const reasonCheck = "CheckCapabilities"
@@ -65,15 +67,13 @@ func (v *validator) usersOf(ctx context.Context, function client.Object) []recon
 	}
 	var requests []reconcile.Request
 	for _, rev := range revs.Items {
-		if calls(rev.Spec.Pipeline, function.GetLabels()[pkgv1.LabelParentPackage]) {
+		if calls(rev.Spec.Pipeline, fnref.KeyOf(function.(*pkgv1.FunctionRevision))) {
 			requests = append(requests, reconcile.Request{NamespacedName: client.ObjectKey{Name: rev.Name}})
 		}
 	}
 	return requests
 }
 
-func calls(pipeline []xpv1.PipelineStep, function string) bool {
-	return slices.ContainsFunc(pipeline, func(s xpv1.PipelineStep) bool {
-		return s.FunctionRef != nil && s.FunctionRef.Name == function
-	})
+func calls(pipeline []xpv1.PipelineStep, key string) bool {
+	return key != "" && slices.ContainsFunc(pipeline, func(s xpv1.PipelineStep) bool { return fnref.Key(compose.FunctionOf(s)) == key })
 }

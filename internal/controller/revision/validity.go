@@ -10,11 +10,13 @@ import (
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	pkgmetav1 "github.com/crossplane/crossplane/apis/v2/pkg/meta/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/name"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
 	"github.com/stillplane/stillplane/internal/compose/template"
+	"github.com/stillplane/stillplane/internal/controller/fnref"
 )
 
 // validity returns a revision's ValidPipeline condition. A function that is not
@@ -26,10 +28,10 @@ func validity(spec *v1.CompositionRevisionSpec, functions []pkgv1.FunctionRevisi
 	var unfit []string
 	for i := range functions {
 		f := &functions[i]
-		name := f.Labels[pkgv1.LabelParentPackage]
-		if f.Spec.DesiredState == pkgv1.PackageRevisionActive && calls(spec.Pipeline, name) && !canCompose(f.Status.Capabilities) {
+		key := fnref.KeyOf(f)
+		if calls(spec.Pipeline, key) && !canCompose(f.Status.Capabilities) {
 			unfit = append(unfit, fmt.Sprintf("function %q (active revision %q) is missing required capabilities: %s",
-				name, f.Name, pkgmetav1.FunctionCapabilityComposition))
+				key, f.Name, pkgmetav1.FunctionCapabilityComposition))
 		}
 	}
 	if len(unfit) > 0 {
@@ -66,9 +68,10 @@ func checkSpec(spec *v1.CompositionRevisionSpec) error {
 
 func checkStep(step xpv1.PipelineStep) error {
 	if step.Function != "" {
-		return errors.New("naming a package in function is not supported yet: install it as a Function and use functionRef")
-	}
-	if step.FunctionRef == nil || step.FunctionRef.Name == "" {
+		if _, err := name.NewDigest(step.Function); err != nil {
+			return fmt.Errorf("function: %w", err)
+		}
+	} else if step.FunctionRef == nil || step.FunctionRef.Name == "" {
 		return errors.New("functionRef.name is empty")
 	}
 	for _, c := range step.Credentials {

@@ -195,12 +195,21 @@ func (g Graph) gather() (all []Want) {
 			repository := pkgstore.Repository(d.Package)
 			i := slices.IndexFunc(all, func(w Want) bool { return w.Repository == repository })
 			if i < 0 {
-				i, all = len(all), append(all, Want{Repository: repository, Kind: Kind(d.Kind, d.Type)}) //nolint:staticcheck // As in NewEntry.
+				i, all = len(all), append(all, Want{Repository: repository, Kind: wantedKind(d)})
 			}
 			all[i].Constraints = append(all[i].Constraints, d.Constraints)
 		}
 	}
 	return all
+}
+
+// wantedKind keeps a kind of another API group from passing for ours.
+func wantedKind(d pkgv1beta1.Dependency) string {
+	kind := Kind(d.Kind, d.Type) //nolint:staticcheck // As in NewEntry.
+	if group, _, _ := strings.Cut(ptr.Deref(d.APIVersion, pkgv1.Group), "/"); group != pkgv1.Group {
+		return kind + "." + group
+	}
+	return kind
 }
 
 // Choose returns the reference to install. It calls tags only if it must.

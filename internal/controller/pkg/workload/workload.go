@@ -4,6 +4,7 @@
 package workload
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strconv"
@@ -40,6 +41,11 @@ type Workload struct {
 
 	ServerSecret, ClientSecret string
 	Config                     pkgv1beta1.DeploymentRuntimeConfigSpec
+	Legacy                     *Legacy
+
+	// Concurrent is set if other revisions of the package run too. The Service
+	// is then the revision's own, and the config names neither it nor the Deployment.
+	Concurrent bool
 }
 
 func (w *Workload) packageLabel() string {
@@ -58,7 +64,11 @@ func (w *Workload) portName() string {
 
 // Selector returns the labels that pick the revision's pods.
 func (w *Workload) Selector() map[string]string {
-	return map[string]string{pkgv1.LabelRevision: w.Revision.Name, w.packageLabel(): w.Package}
+	name := w.Package
+	if w.Legacy != nil && !w.Function {
+		name = cmp.Or(w.Legacy.Name, name)
+	}
+	return map[string]string{pkgv1.LabelRevision: w.Revision.Name, w.packageLabel(): name}
 }
 
 func (w *Workload) meta(name string, template *pkgv1beta1.ObjectMeta) metav1.ObjectMeta {
@@ -72,6 +82,9 @@ func (w *Workload) meta(name string, template *pkgv1beta1.ObjectMeta) metav1.Obj
 // Service returns the Service, which passes from revision to revision.
 func (w *Workload) Service() *corev1.Service {
 	s := &corev1.Service{ObjectMeta: w.meta(w.Package, ptr.Deref(w.Config.ServiceTemplate, pkgv1beta1.ServiceTemplate{}).Metadata)}
+	if w.Concurrent {
+		s.Name = w.Revision.Name
+	}
 	s.Spec.Selector = w.Selector()
 	s.Spec.Ports = []corev1.ServicePort{{Name: w.portName(), Protocol: corev1.ProtocolTCP, Port: Port, TargetPort: intstr.FromString(w.portName())}}
 	if w.Function {
@@ -83,13 +96,20 @@ func (w *Workload) Service() *corev1.Service {
 
 // ServiceAccount returns the account, which has no pull secrets yet.
 func (w *Workload) ServiceAccount() *corev1.ServiceAccount {
-	return &corev1.ServiceAccount{ObjectMeta: w.meta(w.Revision.Name, ptr.Deref(w.Config.ServiceAccountTemplate, pkgv1beta1.ServiceAccountTemplate{}).Metadata)}
+	a := &corev1.ServiceAccount{ObjectMeta: w.meta(w.Revision.Name, ptr.Deref(w.Config.ServiceAccountTemplate, pkgv1beta1.ServiceAccountTemplate{}).Metadata)}
+	if l := w.Legacy; l != nil {
+		a.Name, a.Labels, a.Annotations = cmp.Or(l.Spec.ServiceAccountName, a.Name), l.Labels, l.Annotations
+	}
+	return a
 }
 
 // Deployment returns the Deployment.
 func (w *Workload) Deployment() *appsv1.Deployment {
 	t := ptr.Deref(w.Config.DeploymentTemplate.DeepCopy(), pkgv1beta1.DeploymentTemplate{})
 	d := &appsv1.Deployment{ObjectMeta: w.meta(w.Revision.Name, t.Metadata), Spec: ptr.Deref(t.Spec, appsv1.DeploymentSpec{})}
+	if w.Concurrent {
+		d.Name = w.Revision.Name
+	}
 	fill(&d.Spec.Replicas, new(int32(1)))
 	fill(&d.Spec.Selector, &metav1.LabelSelector{})
 	d.Spec.Selector.MatchLabels = w.Selector()
@@ -106,6 +126,9 @@ func (w *Workload) Deployment() *appsv1.Deployment {
 
 	pod.Containers = slices.Insert(slices.DeleteFunc(pod.Containers, isRuntime), 0, w.Configured())
 	c := &pod.Containers[0]
+	if w.Legacy != nil {
+		fill(&c.Image, w.Legacy.Image)
+	}
 	fill(&c.Image, w.Image)
 	c.ImagePullPolicy = w.PullPolicy
 	fill(&c.SecurityContext, &corev1.SecurityContext{
@@ -117,12 +140,36 @@ func (w *Workload) Deployment() *appsv1.Deployment {
 
 	if _, set := d.Spec.Template.Annotations["prometheus.io/scrape"]; !set && !w.Function {
 		for key, value := range map[string]string{"scrape": "true", "port": strconv.Itoa(int(metrics)), "path": "/metrics"} {
-			if !metav1.HasAnnotation(d.Spec.Template.ObjectMeta, "prometheus.io/"+key) {
+			if w.Legacy != nil || !metav1.HasAnnotation(d.Spec.Template.ObjectMeta, "prometheus.io/"+key) {
 				metav1.SetMetaDataAnnotation(&d.Spec.Template.ObjectMeta, "prometheus.io/"+key, value)
 			}
 		}
 	}
+	if w.Legacy != nil {
+		w.Legacy.override(d)
+	}
 	return d
+}
+
+// Overruled names the fields of the config that lose to what core sets.
+func (w *Workload) Overruled() (fields []string) {
+	note := func(lost bool, field string) {
+		if lost {
+			fields = append(fields, field)
+		}
+	}
+	named := func(m *pkgv1beta1.ObjectMeta) bool { return w.Concurrent && m != nil && m.Name != nil }
+	t := ptr.Deref(w.Config.DeploymentTemplate, pkgv1beta1.DeploymentTemplate{})
+	asked, got := ptr.Deref(t.Spec, appsv1.DeploymentSpec{}), w.Deployment().Spec
+	note(named(ptr.Deref(w.Config.ServiceTemplate, pkgv1beta1.ServiceTemplate{}).Metadata), "the Service's name")
+	note(named(t.Metadata), "the Deployment's name")
+	note(asked.Selector != nil && len(asked.Selector.MatchLabels) > 0, "selector.matchLabels")
+	note(slices.ContainsFunc(asked.Template.Spec.ImagePullSecrets, func(ref corev1.LocalObjectReference) bool {
+		return !slices.Contains(got.Template.Spec.ImagePullSecrets, ref)
+	}), "imagePullSecrets (use packagePullSecrets)")
+	policy := w.Configured().ImagePullPolicy
+	note(policy != "" && policy != got.Template.Spec.Containers[0].ImagePullPolicy, "imagePullPolicy (use packagePullPolicy)")
+	return fields
 }
 
 // Configured returns the package's container as the config has it, before core
@@ -139,10 +186,7 @@ func (w *Workload) Configured() corev1.Container {
 func isRuntime(c corev1.Container) bool { return c.Name == Container }
 
 func (w *Workload) environment(pod *corev1.PodSpec, c *corev1.Container) {
-	set := func(v corev1.EnvVar) {
-		// The last of two would win, but server-side apply refuses both.
-		c.Env = append(slices.DeleteFunc(c.Env, func(old corev1.EnvVar) bool { return old.Name == v.Name }), v)
-	}
+	set := func(v corev1.EnvVar) { c.Env = append(c.Env, v) }
 	field := func(name, path string) {
 		set(corev1.EnvVar{Name: name, ValueFrom: &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{FieldPath: path}}})
 	}
@@ -158,20 +202,27 @@ func (w *Workload) environment(pod *corev1.PodSpec, c *corev1.Container) {
 		set(corev1.EnvVar{Name: variable, Value: "/tls/" + side})
 	}
 
+	nameVariable := "PROVIDER_NAME"
 	if w.Function {
+		nameVariable = "FUNCTION_NAME"
 		mount("TLS_SERVER_CERTS_DIR", "server", w.ServerSecret)
-		label("FUNCTION_NAME", pkgv1.LabelFunction)
 	} else {
 		mount("TLS_CLIENT_CERTS_DIR", "client", w.ClientSecret)
 		mount("TLS_SERVER_CERTS_DIR", "server", w.ServerSecret)
 		field("POD_NAMESPACE", "metadata.namespace")
-		label("PROVIDER_NAME", pkgv1.LabelProvider)
 	}
-	label("REVISION_NAME", pkgv1.LabelRevision)
-	set(corev1.EnvVar{Name: "REVISION_UID", Value: string(w.Revision.UID)})
+	switch {
+	case w.Legacy == nil:
+		label(nameVariable, w.packageLabel())
+		label("REVISION_NAME", pkgv1.LabelRevision)
+		set(corev1.EnvVar{Name: "REVISION_UID", Value: string(w.Revision.UID)})
+	case !w.Function:
+		set(corev1.EnvVar{Name: "ESS_TLS_CERTS_DIR", Value: "$(TLS_CLIENT_CERTS_DIR)"})
+	}
 	if !w.Function {
 		set(corev1.EnvVar{Name: "WEBHOOK_TLS_CERT_DIR", Value: "$(TLS_SERVER_CERTS_DIR)"})
 	}
+	c.Env = Distinct(c.Env)
 }
 
 // port adds a port unless the container has one of that name, and returns its number.
