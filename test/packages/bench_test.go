@@ -45,7 +45,7 @@ func BenchmarkThousandCRDs(b *testing.B) {
 	for i := range n {
 		documents = append(documents, largeKind(w.Kind(fmt.Sprintf("g%d.%s/v1", i/20, w.group), fmt.Sprintf("K%dThing", i)).In("")))
 	}
-	image := w.push("provider:v1.0.0", documents...)
+	image := w.Push("provider:v1.0.0", documents...)
 
 	var established atomic.Int64
 	seen := map[string]bool{}

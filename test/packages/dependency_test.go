@@ -21,11 +21,11 @@ func (w *world) dependency(k h.Kind, repository string, dependants ...string) st
 func TestABadDependencyAffectsOnlyItsDependants(t *testing.T) {
 	w := parallel(t)
 	configuration := func(name string, fields ...string) string {
-		return w.push(name+":v1.0.0", w.about("Configuration", fields...), release(name))
+		return w.Push(name+":v1.0.0", w.about("Configuration", fields...), release(name))
 	}
 	configuration("egg", w.needs("Configuration", "hen", "*"))
 	configuration("old")
-	configuration("middle", "dependsOn: [{function: '"+w.prefix+"leaf', version: '"+w.digest(w.push("leaf:latest", w.about("Function")))+"'}]")
+	configuration("middle", "dependsOn: [{function: '"+w.Prefix+"leaf', version: '"+w.Digest(w.Push("leaf:latest", w.about("Function")))+"'}]")
 	egg, middle, leaf := w.dependency(w.configurations, "egg", "hen"), w.dependency(w.configurations, "middle", "top"), w.dependency(w.functions, "leaf", "top", "middle")
 
 	hen := w.submit(w.configurations, "hen", configuration("hen", w.needs("Configuration", "egg", "*")))
@@ -38,15 +38,15 @@ func TestABadDependencyAffectsOnlyItsDependants(t *testing.T) {
 	_, top := w.install(w.configurations, "top", configuration("top", w.needs("Configuration", "middle", "*")))
 	w.revisions(w.configurations).Expect(top, h.Has("status.foundDependencies", 2))
 	w.configurations.Await(middle, healthy)
-	w.functions.Await(leaf, healthy, h.Has("spec.package", w.prefix+"leaf@"+w.digest(w.prefix+"leaf:latest")))
+	w.functions.Await(leaf, healthy, h.Has("spec.package", w.Prefix+"leaf@"+w.Digest(w.Prefix+"leaf:latest")))
 
-	twin := w.submit(w.configurations, "twin", w.prefix+"top:v1.0.0")
+	twin := w.submit(w.configurations, "twin", w.Prefix+"top:v1.0.0")
 	w.configurations.Await(twin, h.Cond("Healthy", "False", "already installed, by revision "+top))
 	w.configurations.Patch(twin, "spec: {skipDependencyResolution: true}")
 	w.configurations.Await(twin, healthy)
 
 	// By default, a dependency at the wrong version stays there.
-	w.install(w.configurations, "by-hand", w.prefix+"old:v1.0.0")
+	w.install(w.configurations, "by-hand", w.Prefix+"old:v1.0.0")
 	w.configurations.Await(picky, h.Cond("Healthy", "False", "incompatible dependencies:", "v1.0.0"))
 	w.configurations.Expect(w.Name("top"), healthy)
 }
@@ -54,17 +54,17 @@ func TestABadDependencyAffectsOnlyItsDependants(t *testing.T) {
 func TestDependenciesMoveBehindTheirFlags(t *testing.T) {
 	w := alone(t)
 	for _, tag := range []string{"v1.0.0", "v1.1.0", "v2.0.0", "v2.1.0", "v3.0.0"} {
-		w.push("fn:"+tag, w.about("Function"), release(tag))
+		w.Push("fn:"+tag, w.about("Function"), release(tag))
 	}
-	fn, _ := w.install(w.functions, "by-hand", w.prefix+"fn:v1.0.0")
+	fn, _ := w.install(w.functions, "by-hand", w.Prefix+"fn:v1.0.0")
 	w.RestartCore("--enable-dependency-version-upgrades")
-	name, _ := w.install(w.configurations, "c", w.push("c:v1.0.0", w.about("Configuration", w.needs("Function", "fn", ">=v2.0.0"))))
-	w.functions.Await(fn, healthy, h.Has("spec.package", w.prefix+"fn:v2.0.0"))
+	name, _ := w.install(w.configurations, "c", w.Push("c:v1.0.0", w.about("Configuration", w.needs("Function", "fn", ">=v2.0.0"))))
+	w.functions.Await(fn, healthy, h.Has("spec.package", w.Prefix+"fn:v2.0.0"))
 
-	w.configurations.Patch(name, "spec: {package: %q}", w.push("c:v2.0.0", w.about("Configuration", w.needs("Function", "fn", "<v2.0.0"))))
+	w.configurations.Patch(name, "spec: {package: %q}", w.Push("c:v2.0.0", w.about("Configuration", w.needs("Function", "fn", "<v2.0.0"))))
 	w.locks.Await("lock", h.Cond("Resolved", "False", "--enable-dependency-version-downgrades"))
 	w.RestartCore("--enable-dependency-version-downgrades")
-	w.functions.Await(fn, h.Has("spec.package", w.prefix+"fn:v1.1.0"), healthy)
+	w.functions.Await(fn, h.Has("spec.package", w.Prefix+"fn:v1.1.0"), healthy)
 	w.configurations.Await(name, healthy)
 	w.locks.Await("lock", h.Cond("Resolved", "True"))
 }

@@ -29,16 +29,16 @@ func (w *world) pushProgram(repositoryAndTag, program string, documents ...strin
 	for _, library := range regexp.MustCompile(`/\S+`).FindAllString(string(libraries), -1) {
 		files[library] = library
 	}
-	image := w.image(w.layer("package.yaml", []byte(strings.Join(documents, "\n---\n"))))
+	image := w.Image(w.Layer("package.yaml", []byte(strings.Join(documents, "\n---\n"))))
 	for to, from := range files {
 		data, err := os.ReadFile(from)
 		w.Must(err)
-		image, err = mutate.AppendLayers(image, w.layer(to[1:], data))
+		image, err = mutate.AppendLayers(image, w.Layer(to[1:], data))
 		w.Must(err)
 	}
 	image, err := mutate.Config(image, ociv1.Config{Entrypoint: []string{"/program"}})
 	w.Must(err)
-	return w.pushImage(repositoryAndTag, image)
+	return w.PushImage(repositoryAndTag, image)
 }
 
 // dev runs "crossplane dev" on manifests until the test ends. It returns a

@@ -28,9 +28,9 @@ import (
 
 func TestImageConfigs(t *testing.T) {
 	w := parallel(t)
-	w.push("mirror/fn:v1.0.0", w.about("Function"))
-	w.push("mirror/c:v1.0.0", w.about("Configuration", w.needs("Function", "fn", "*")))
-	w.fail(func(rw http.ResponseWriter, req *http.Request) bool {
+	w.Push("mirror/fn:v1.0.0", w.about("Function"))
+	w.Push("mirror/c:v1.0.0", w.about("Configuration", w.needs("Function", "fn", "*")))
+	w.Fail(func(rw http.ResponseWriter, req *http.Request) bool {
 		if user, password, _ := req.BasicAuth(); user == "me" && password == "hunter2" {
 			return false
 		}
@@ -39,20 +39,20 @@ func TestImageConfigs(t *testing.T) {
 		return true
 	})
 	fn, rewrite, pull, runtime := w.dependency(w.functions, "fn", "c"), w.Name("rewrite"), w.Name("pull"), w.Name("runtime")
-	w.imageConfigs.Temporary(rewrite, "spec: {matchImages: [{prefix: %q}], rewriteImage: {prefix: %q}}", w.prefix, w.prefix+"mirror/")
-	name := w.submit(w.configurations, "c", w.prefix+"c:v1.0.0")
+	w.imageConfigs.Temporary(rewrite, "spec: {matchImages: [{prefix: %q}], rewriteImage: {prefix: %q}}", w.Prefix, w.Prefix+"mirror/")
+	name := w.submit(w.configurations, "c", w.Prefix+"c:v1.0.0")
 	w.configurations.Await(name, h.Cond("Installed", "False", "mirror/c", "401"))
 
 	w.secrets.Temporary(pull, "{type: kubernetes.io/dockerconfigjson, stringData: {.dockerconfigjson: %q}}",
-		h.JSON(h.Object{"auths": h.Object{w.host: h.Object{"username": "me", "password": "hunter2"}}}))
-	w.imageConfigs.Temporary(pull, "spec: {matchImages: [{prefix: %q}], registry: {authentication: {pullSecretRef: {name: %s}}}}", w.prefix+"mirror/", pull)
+		h.JSON(h.Object{"auths": h.Object{w.Host: h.Object{"username": "me", "password": "hunter2"}}}))
+	w.imageConfigs.Temporary(pull, "spec: {matchImages: [{prefix: %q}], registry: {authentication: {pullSecretRef: {name: %s}}}}", w.Prefix+"mirror/", pull)
 	applied := []h.Object{{"name": rewrite, "reason": "RewriteImage"}, {"name": pull, "reason": "SetImagePullSecret"}}
-	w.configurations.Await(name, healthy, h.Has("status.resolvedPackage", w.prefix+"mirror/c:v1.0.0"), h.Has("status.appliedImageConfigRefs", applied))
-	rev := w.functions.Await(fn, healthy, h.Has("spec.package", w.prefix+"fn:v1.0.0")).Str("status.currentRevision")
-	w.deployments.Expect(rev, h.Has(container+"image", w.prefix+"mirror/fn:v1.0.0"), h.Has("spec.template.spec.imagePullSecrets[0].name", pull))
+	w.configurations.Await(name, healthy, h.Has("status.resolvedPackage", w.Prefix+"mirror/c:v1.0.0"), h.Has("status.appliedImageConfigRefs", applied))
+	rev := w.functions.Await(fn, healthy, h.Has("spec.package", w.Prefix+"fn:v1.0.0")).Str("status.currentRevision")
+	w.deployments.Expect(rev, h.Has(container+"image", w.Prefix+"mirror/fn:v1.0.0"), h.Has("spec.template.spec.imagePullSecrets[0].name", pull))
 
 	w.runtimes.Temporary(runtime, "spec: {deploymentTemplate: {spec: {replicas: 3, selector: {}, template: {}}}}")
-	w.imageConfigs.Temporary(runtime, "spec: {matchImages: [{prefix: %q}], runtime: {configRef: {name: %s}}}", w.prefix+"mirror/fn", runtime)
+	w.imageConfigs.Temporary(runtime, "spec: {matchImages: [{prefix: %q}], runtime: {configRef: {name: %s}}}", w.Prefix+"mirror/fn", runtime)
 	w.deployments.Await(rev, h.Has("spec.replicas", 3))
 	w.revisions(w.functions).Await(rev, h.Has("status.appliedImageConfigRefs[2].reason", "ConfigureRuntime"), h.Has("spec.runtimeConfigRef.name", "default"))
 	if strings.Contains(w.Core().Log(), "hunter2") {
@@ -107,7 +107,7 @@ func (w *world) signature(key *ecdsa.PrivateKey, message string) []byte {
 // sign publishes what "cosign sign" would for an image. The signature is said
 // to be of the image that claims names, and certificate is nil unless keyless.
 func (w *world) sign(image, claims string, key *ecdsa.PrivateKey, certificate []byte) {
-	payload := h.JSON(h.Object{"critical": h.Object{"image": h.Object{"docker-manifest-digest": w.digest(claims)}, "type": "cosign container image signature"}})
+	payload := h.JSON(h.Object{"critical": h.Object{"image": h.Object{"docker-manifest-digest": w.Digest(claims)}, "type": "cosign container image signature"}})
 	signature, signer := w.signature(key, payload), certificate
 	if signer == nil {
 		signer = publicPEM(key)
@@ -128,12 +128,12 @@ func (w *world) sign(image, claims string, key *ecdsa.PrivateKey, certificate []
 		},
 	})
 	w.Must(err)
-	repository, _, _ := strings.Cut(strings.TrimPrefix(image, w.prefix), ":")
-	w.pushImage(repository+":"+strings.Replace(w.digest(image), ":", "-", 1)+".sig", signed)
+	repository, _, _ := strings.Cut(strings.TrimPrefix(image, w.Prefix), ":")
+	w.PushImage(repository+":"+strings.Replace(w.Digest(image), ":", "-", 1)+".sig", signed)
 }
 
 func (w *world) requireSignature(prefix, authority string) {
-	w.imageConfigs.Apply(w.ID, "spec: {matchImages: [{prefix: %q}], verification: {provider: Cosign, cosign: {authorities: [{name: us, %s}]}}}", w.prefix+prefix, authority)
+	w.imageConfigs.Apply(w.ID, "spec: {matchImages: [{prefix: %q}], verification: {provider: Cosign, cosign: {authorities: [{name: us, %s}]}}}", w.Prefix+prefix, authority)
 	w.T.Cleanup(func() { w.imageConfigs.Delete(w.ID) })
 }
 
@@ -145,15 +145,15 @@ func TestSignatures(t *testing.T) {
 	w.requireSignature("signed", byKey)
 
 	// The same digest is in the cache, from a repository that needs no signature.
-	w.install(w.configurations, "open", w.push("open:v1.0.0", content))
-	v1 := w.push("signed:v1.0.0", content)
+	w.install(w.configurations, "open", w.Push("open:v1.0.0", content))
+	v1 := w.Push("signed:v1.0.0", content)
 	name := w.submit(w.configurations, "signed", v1)
 	w.configurations.Await(name, h.Cond("Installed", "False", "signature verification failed", `authority "us"`, "no signatures found"))
 	w.sign(v1, v1, key, nil)
 	rev := w.configurations.Await(name, healthy, h.Has("status.appliedImageConfigRefs[0].reason", "VerifyImage")).Str("status.currentRevision")
 	w.still()
 
-	stranger, replayed := w.push("signed:v2.0.0", content, release("2")), w.push("signed:v3.0.0", content, release("3"))
+	stranger, replayed := w.Push("signed:v2.0.0", content, release("2")), w.Push("signed:v3.0.0", content, release("3"))
 	w.sign(stranger, stranger, newKey(), nil)
 	w.sign(replayed, v1, key, nil)
 	for image, says := range map[string]string{stranger: "no matching signatures", replayed: "invalid or missing digest in claim"} {
@@ -169,7 +169,7 @@ func TestSignatures(t *testing.T) {
 
 func TestKeylessSignatures(t *testing.T) {
 	w := parallel(t)
-	key, image := newKey(), w.push("c:v1.0.0", w.about("Configuration"))
+	key, image := newKey(), w.Push("c:v1.0.0", w.about("Configuration"))
 	certificate, err := log.certify(&x509.Certificate{
 		EmailAddresses: []string{"ci@example.org"}, NotBefore: time.Now().Add(-time.Minute), NotAfter: time.Now().Add(10 * time.Minute),
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageCodeSigning},

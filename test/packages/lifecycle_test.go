@@ -30,12 +30,12 @@ func TestProviderLifecycle(t *testing.T) {
 	w := parallel(t)
 	buckets, queues, configs, revisions := w.kind("Bucket"), w.kind("Queue"), w.kind("ProviderConfig"), w.revisions(w.providers)
 	converted := "versions: [" + version("v1", true) + "], conversion: {strategy: Webhook, webhook: {conversionReviewVersions: [v1]}}"
-	v1 := w.push("provider:v1.0.0", w.about("Provider", "crossplane: {version: '>=v2.0.0'}"), crd(buckets), crdWith(queues, converted), crd(configs), w.validator())
-	v2 := w.push("provider:v2.0.0", w.about("Provider"), crd(buckets, version("v1", true, "size", "colour")), crd(configs), w.validator())
-	v3 := w.push("provider:v3.0.0", w.about("Provider"), crd(buckets), crd(configs))
+	v1 := w.Push("provider:v1.0.0", w.about("Provider", "crossplane: {version: '>=v2.0.0'}"), crd(buckets), crdWith(queues, converted), crd(configs), w.validator())
+	v2 := w.Push("provider:v2.0.0", w.about("Provider"), crd(buckets, version("v1", true, "size", "colour")), crd(configs), w.validator())
+	v3 := w.Push("provider:v3.0.0", w.about("Provider"), crd(buckets), crd(configs))
 
 	name, first := w.install(w.providers, "p", v1, "commonLabels: {team: a}")
-	sum := sha256.Sum256([]byte(strings.TrimPrefix(w.digest(v1), "sha256:") + "|1"))
+	sum := sha256.Sum256([]byte(strings.TrimPrefix(w.Digest(v1), "sha256:") + "|1"))
 	if want := fmt.Sprintf("%s-%x", name, sum[:6]); first != want {
 		t.Errorf("the revision is called %s, want %s", first, want)
 	}
@@ -86,7 +86,7 @@ func TestProviderLifecycle(t *testing.T) {
 	w.roles.AwaitGone("crossplane:provider:" + third + ":system")
 	w.awaitLocked()
 	w.Eventually(func() error {
-		if left, _ := filepath.Glob(filepath.Join(w.Dir(), "xpkg", "*"+strings.TrimPrefix(w.digest(v3), "sha256:")+"*")); len(left) > 0 {
+		if left, _ := filepath.Glob(filepath.Join(w.Dir(), "xpkg", "*"+strings.TrimPrefix(w.Digest(v3), "sha256:")+"*")); len(left) > 0 {
 			return fmt.Errorf("the cache still has %s", left)
 		}
 		return nil
@@ -111,9 +111,9 @@ func TestConfigurationAndItsFunction(t *testing.T) {
 	apps, fn, composition := w.kind("App"), w.Name("fn"), w.Name("app")
 	images := map[string]string{}
 	for _, tag := range []string{"v1.0.0", "v1.2.0", "v1.3", "v1.4.0-rc.1", "v2.0.0"} {
-		images[tag] = w.push("fn:"+tag, w.about("Function"), release(tag), crd(w.kind("Input")))
+		images[tag] = w.Push("fn:"+tag, w.about("Function"), release(tag), crd(w.kind("Input")))
 	}
-	v1, v2 := w.push("platform:v1.0.0", w.platform("one")...), w.push("platform:v2.0.0", w.platform("two")...)
+	v1, v2 := w.Push("platform:v1.0.0", w.platform("one")...), w.Push("platform:v2.0.0", w.platform("two")...)
 
 	name, first := w.install(w.configurations, "c", v1)
 	w.revisions(w.configurations).Expect(first, h.Has("status.foundDependencies", 1), h.Has("status.installedDependencies", 1))
@@ -154,10 +154,10 @@ func TestConfigurationAndItsFunction(t *testing.T) {
 func TestEstablishedObjectsAreRepaired(t *testing.T) {
 	w := parallel(t)
 	buckets, configs := w.kind("Bucket"), w.kind("ProviderConfig")
-	name, rev := w.install(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(buckets), crd(configs), w.validator()))
+	name, rev := w.install(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(buckets), crd(configs), w.validator()))
 	bucketCRD, hooks := w.served(buckets), "crossplane-provider-"+name
 	w.Settle()
-	requests := w.requests.Load()
+	requests := w.Requests.Load()
 
 	other := "spec: {versions: [" + version("v1", true, "colour") + "]}"
 	w.CRDs().Patch(configs.CRDName(), "%s", other)
@@ -180,7 +180,7 @@ func TestEstablishedObjectsAreRepaired(t *testing.T) {
 	w.mrds.Await(buckets.CRDName(), h.Has(sizeField, "string"), h.Has("metadata.labels.tracked", "yes"))
 	w.served(buckets, same(bucketCRD), h.Has(sizeField, "string"))
 	w.still()
-	if n := w.requests.Load() - requests; n > 0 {
+	if n := w.Requests.Load() - requests; n > 0 {
 		t.Errorf("the repairs took %d registry requests", n)
 	}
 }
@@ -188,7 +188,7 @@ func TestEstablishedObjectsAreRepaired(t *testing.T) {
 func TestManualActivationAndPausing(t *testing.T) {
 	w := parallel(t)
 	buckets, revisions := w.kind("Bucket"), w.revisions(w.providers)
-	name := w.submit(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(buckets)), "revisionActivationPolicy: Manual")
+	name := w.submit(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(buckets)), "revisionActivationPolicy: Manual")
 	rev := w.providers.Await(name, h.Cond("Installed", "False", "InactivePackageRevision")).Str("status.currentRevision")
 	w.awaitLocked(rev + " v1.0.0")
 	w.still()
@@ -199,7 +199,7 @@ func TestManualActivationAndPausing(t *testing.T) {
 	w.served(buckets, controlledBy(rev))
 	w.providers.Await(name, healthy)
 
-	v2 := w.push("provider:v2.0.0", w.about("Provider"))
+	v2 := w.Push("provider:v2.0.0", w.about("Provider"))
 	w.providers.Patch(name, "{metadata: {annotations: {crossplane.io/paused: 'true'}}, spec: {package: %q}}", v2)
 	w.providers.Await(name, h.Cond("Synced", "False", "ReconcilePaused"), h.Has("status.currentRevision", rev))
 	w.providers.Patch(name, "metadata: {annotations: null}")
@@ -211,24 +211,24 @@ func TestManualActivationAndPausing(t *testing.T) {
 
 func TestPullPolicies(t *testing.T) {
 	w := parallel(t)
-	image := w.push("c:latest", w.about("Configuration"), release("1"))
+	image := w.Push("c:latest", w.about("Configuration"), release("1"))
 	name, first := w.install(w.configurations, "c", image)
 
-	w.push("c:latest", w.about("Configuration"), release("2"))
+	w.Push("c:latest", w.about("Configuration"), release("2"))
 	w.configurations.Patch(name, "spec: {commonLabels: {a: b}}")
 	w.configurations.Await(name, healthy, h.Has("status.currentRevision", first))
 	w.configurations.Patch(name, "spec: {packagePullPolicy: Always}")
 	second := w.configurations.Await(name, healthy, h.Not("status.currentRevision", first)).Str("status.currentRevision")
 
-	w.fail(down)
+	w.Fail(down)
 	w.configurations.Patch(name, "metadata: {annotations: {look: again}}")
 	w.configurations.Await(name, h.Cond("Synced", "False", "closed for repairs"), healthy, h.Has("status.currentRevision", second))
-	w.fail(nil)
+	w.Fail(nil)
 	w.configurations.Await(name, h.Len("status.conditions", 2))
 
-	never := w.submit(w.configurations, "never", w.push("never:v1.0.0", w.about("Configuration"), release("never")), "packagePullPolicy: Never")
+	never := w.submit(w.configurations, "never", w.Push("never:v1.0.0", w.about("Configuration"), release("never")), "packagePullPolicy: Never")
 	w.configurations.Await(never, h.Cond("Installed", "False", "not in the cache", "Never"))
-	cache := filepath.Join(w.Dir(), "xpkg", w.host, w.ID)
+	cache := filepath.Join(w.Dir(), "xpkg", w.Host, w.ID)
 	w.Must(os.MkdirAll(cache, 0o750))
 	w.Must(devplane.WriteFiles(cache, map[string][]byte{"never:v1.0.gz": compress(w.about("Configuration"))}))
 	w.configurations.Await(never, healthy)
@@ -236,10 +236,10 @@ func TestPullPolicies(t *testing.T) {
 
 func TestInitInstallsPackages(t *testing.T) {
 	w := parallel(t)
-	v1, v2 := w.push("fn:v1.0.0", w.about("Function"), release("1")), w.push("fn:v2.0.0", w.about("Function"), release("2"))
+	v1, v2 := w.Push("fn:v1.0.0", w.about("Function"), release("1")), w.Push("fn:v2.0.0", w.about("Function"), release("2"))
 	mine, _ := w.install(w.functions, "mine", v1)
 	t.Cleanup(func() { w.configurations.Delete(w.Name("c")) })
-	if out, code := w.Run("core", "init", "--function", v2, "--configuration", w.push("c:v1.0.0", w.about("Configuration"))); code != 0 {
+	if out, code := w.Run("core", "init", "--function", v2, "--configuration", w.Push("c:v1.0.0", w.about("Configuration"))); code != 0 {
 		t.Fatal(out)
 	}
 	w.functions.Await(mine, h.Has("spec.package", v2), healthy)

@@ -64,7 +64,7 @@ func run(m *testing.M) (int, error) {
 // A world is one test's Env, with a registry and a stand-in for the kubelet.
 type world struct {
 	*h.Env
-	*registry
+	*h.Registry
 	// group is one that only the RBAC manager can give core access to.
 	group string
 
@@ -95,7 +95,7 @@ func newWorld(e *h.Env) *world {
 	system := func(apiVersion, kind string) h.Kind { return e.Kind(apiVersion, kind).In(h.SystemNamespace) }
 	const pkg, beta, alpha, rbac = "pkg.crossplane.io/v1", "pkg.crossplane.io/v1beta1", "apiextensions.crossplane.io/v1alpha1", "rbac.authorization.k8s.io/v1"
 	return &world{
-		Env: e, registry: newRegistry(e), group: "pkg." + e.Group,
+		Env: e, Registry: e.Registry(), group: "pkg." + e.Group,
 		providers: cluster(pkg, "Provider"), configurations: cluster(pkg, "Configuration"), functions: cluster(pkg, "Function"),
 		mrds: cluster(alpha, "ManagedResourceDefinition"), policies: cluster(alpha, "ManagedResourceActivationPolicy"),
 		imageConfigs: cluster(beta, "ImageConfig"), runtimes: cluster(beta, "DeploymentRuntimeConfig"), locks: cluster(beta, "Lock"),
@@ -171,9 +171,9 @@ func (w *world) revisions(k h.Kind) h.Kind { return w.Kind(k.APIVersion, k.Kind+
 func (w *world) still() {
 	w.T.Helper()
 	w.Settle()
-	before := w.requests.Load()
+	before := w.Requests.Load()
 	w.Still()
-	if n := w.requests.Load() - before; n > 0 {
+	if n := w.Requests.Load() - before; n > 0 {
 		w.T.Errorf("core made %d registry requests after it had settled", n)
 	}
 }

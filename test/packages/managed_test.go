@@ -15,7 +15,7 @@ func TestSafeStart(t *testing.T) {
 	w := parallel(t)
 	buckets, queues := w.kind("Bucket"), w.kind("Queue")
 	about := w.about("Provider", "capabilities: [SafeStart]")
-	name, rev := w.install(w.providers, "p", w.push("provider:v1.0.0", about, crd(buckets), crd(queues), crd(w.kind("ProviderConfig"))))
+	name, rev := w.install(w.providers, "p", w.Push("provider:v1.0.0", about, crd(buckets), crd(queues), crd(w.kind("ProviderConfig"))))
 	w.providers.Expect(name, h.Cond("Healthy", "True", "AwaitingActivation"))
 	w.deployments.Expect(rev, h.Has("spec.replicas", 0))
 	w.mrds.Await(buckets.CRDName(), h.Has("spec.state", "Inactive"), h.Cond("Established", "False", "InactiveManagedResource"))
@@ -31,7 +31,7 @@ func TestSafeStart(t *testing.T) {
 
 	// The state outlasts both the policy and the revision.
 	w.policies.Delete(w.ID)
-	next := w.move(w.providers, name, w.push("provider:v2.0.0", about, crd(buckets), crd(queues)))
+	next := w.move(w.providers, name, w.Push("provider:v2.0.0", about, crd(buckets), crd(queues)))
 	w.deployments.Expect(next, h.Has("spec.replicas", 1))
 	w.mrds.Expect(queues.CRDName(), h.Has("spec.state", "Inactive"))
 	w.still()
@@ -43,7 +43,7 @@ func TestSafeStart(t *testing.T) {
 func TestAProviderInUseCannotBeDeleted(t *testing.T) {
 	w := parallel(t)
 	buckets := w.kind("Bucket")
-	name, _ := w.install(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(buckets)))
+	name, _ := w.install(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(buckets)))
 	w.served(buckets)
 	buckets.Create("a", "")
 	sum := sha256.Sum256([]byte(buckets.CRDName()))
@@ -68,7 +68,7 @@ func TestStoredVersionsAreMigrated(t *testing.T) {
 			w := parallel(t)
 			k := w.kind(kind)
 			push := func(tag string, versions ...string) string {
-				return w.push("provider:"+tag, w.about("Provider"), crd(k, versions...))
+				return w.Push("provider:"+tag, w.about("Provider"), crd(k, versions...))
 			}
 			stores := func(versions ...string) h.Check { return h.Has("status.storedVersions", versions) }
 			name, _ := w.install(w.providers, "p", push("v1.0.0", version("v1", true, "size")))
@@ -85,7 +85,7 @@ func TestStoredVersionsAreMigrated(t *testing.T) {
 			w.providers.Patch(name, "spec: {package: %q}", push("lossy", version("v3", true, "colour")))
 			w.providers.Await(name, h.Cond("Installed", "False", "cannot drop stored version v2", `"a" would lose spec.size`, rev+" stays active"))
 			converted := "versions: [" + version("v3", true, "size") + "], conversion: {strategy: Webhook, webhook: {conversionReviewVersions: [v1]}}"
-			w.providers.Patch(name, "spec: {package: %q}", w.push("provider:webhook", w.about("Provider"), crdWith(k, converted)))
+			w.providers.Patch(name, "spec: {package: %q}", w.Push("provider:webhook", w.about("Provider"), crdWith(k, converted)))
 			w.providers.Await(name, h.Cond("Installed", "False", "no webhook can be relied on"))
 			w.deployments.Expect(rev)
 

@@ -10,16 +10,16 @@ import (
 func TestAFamilySharesItsKinds(t *testing.T) {
 	w := parallel(t)
 	about := fmt.Sprintf("{apiVersion: meta.pkg.crossplane.io/v1alpha1, kind: Provider, metadata: {name: a, labels: {pkg.crossplane.io/provider-family: %s}}, spec: {controller: {}}}", w.ID)
-	_, storage := w.install(w.providers, "storage", w.push("storage:v1.0.0", about, crd(w.kind("Bucket"))))
+	_, storage := w.install(w.providers, "storage", w.Push("storage:v1.0.0", about, crd(w.kind("Bucket"))))
 	system := "crossplane:provider:" + storage + ":system"
 	w.roles.Await(system, controlledBy(storage), h.Has("rules[0].resources", []string{"buckets", "buckets/status"}))
 
 	// The same label, from another publisher.
-	outsider := newRegistry(w.Env)
-	_, impostor := w.install(w.providers, "impostor", outsider.push("impostor:v1.0.0", about, crd(w.kind("Trojan"))))
+	outsider := w.Env.Registry()
+	_, impostor := w.install(w.providers, "impostor", outsider.Push("impostor:v1.0.0", about, crd(w.kind("Trojan"))))
 	w.roles.Await("crossplane:provider:"+impostor+":system", h.Has("rules[0].resources", []string{"trojans", "trojans/status"}))
 
-	family, _ := w.install(w.providers, "family", w.push("family:v1.0.0", about, crd(w.kind("ProviderConfig"))))
+	family, _ := w.install(w.providers, "family", w.Push("family:v1.0.0", about, crd(w.kind("ProviderConfig"))))
 	w.roles.Await(system, h.Has("rules[0].resources", []string{"buckets", "buckets/status", "providerconfigs", "providerconfigs/status"}))
 	w.providers.Delete(family)
 	w.roles.Await(system, h.Has("rules[0].resources", []string{"buckets", "buckets/status"}))

@@ -16,7 +16,7 @@ func TestDeploymentRuntimeConfig(t *testing.T) {
 	w := parallel(t)
 	w.secrets.Temporary(w.Name("pull"), "")
 	fields := []string{"runtimeConfigRef: {name: " + w.ID + "}", "packagePullSecrets: [{name: " + w.Name("pull") + "}]"}
-	name := w.submit(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(w.kind("Bucket"))), fields...)
+	name := w.submit(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(w.kind("Bucket"))), fields...)
 	w.providers.Await(name, h.Cond("Healthy", "False", "cannot get DeploymentRuntimeConfig"))
 
 	shared := w.Name("shared")
@@ -31,7 +31,7 @@ func TestDeploymentRuntimeConfig(t *testing.T) {
 	w.accounts.Expect(shared, h.Has("imagePullSecrets[0].name", w.Name("pull")))
 
 	// A second provider shares the account, and the two do not fight over it.
-	other, otherRev := w.install(w.providers, "q", w.push("other:v1.0.0", w.about("Provider"), crd(w.kind("Queue"))), fields...)
+	other, otherRev := w.install(w.providers, "q", w.Push("other:v1.0.0", w.about("Provider"), crd(w.kind("Queue"))), fields...)
 	w.bindings.Await("crossplane:provider:"+otherRev+":system", h.Has("subjects[0].name", shared))
 	w.still()
 	w.providers.Delete(other)
@@ -44,7 +44,7 @@ func TestDeploymentRuntimeConfig(t *testing.T) {
 	config("name: "+w.Name("named"), "")
 	w.deployments.Await(w.Name("named"), h.Has(container+"args", nil))
 
-	next := w.move(w.providers, name, w.push("provider:v2.0.0", w.about("Provider")))
+	next := w.move(w.providers, name, w.Push("provider:v2.0.0", w.about("Provider")))
 	w.deployments.Expect(w.Name("named"), controlledBy(next))
 	kept := w.deployments.Get(w.Name("named"))
 	w.accounts.Expect(shared, controlledBy(next))
@@ -58,7 +58,7 @@ func TestExternalRuntimeAndPlainCRDs(t *testing.T) {
 	w := alone(t)
 	w.RestartCore("--package-runtime=Provider=External", "--enable-custom-to-managed-resource-conversion=false")
 	buckets, revisions := w.kind("Bucket"), w.revisions(w.providers)
-	name := w.submit(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(buckets), w.validator()))
+	name := w.submit(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(buckets), w.validator()))
 	rev := w.providers.Await(name, h.Cond("Healthy", "False", "waiting for the external runtime")).Str("status.currentRevision")
 	revisions.Patch(rev, "status: {tlsServerSecretName: %s}", name)
 	w.secrets.Temporary(name, "data: {tls.crt: %s}", w.secrets.Get("crossplane-root-ca").Str("data[tls.crt]"))
@@ -79,10 +79,10 @@ func TestExternalRuntimeAndPlainCRDs(t *testing.T) {
 func TestCallsResumeAfterTheCAIsReplaced(t *testing.T) {
 	w := alone(t)
 	apps := w.kind("App")
-	image := w.push("fn:v1.0.0", w.about("Function"))
+	image := w.Push("fn:v1.0.0", w.about("Function"))
 	_, fn := w.install(w.functions, "fn", image)
-	w.install(w.configurations, "c", w.push("c:v1.0.0", w.platform("one")...))
-	provider, _ := w.install(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), w.validator()))
+	w.install(w.configurations, "c", w.Push("c:v1.0.0", w.platform("one")...))
+	provider, _ := w.install(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), w.validator()))
 	w.served(apps)
 	apps.Create("a", "spec: {value: before}")
 	apps.Await("a", h.Has("status.value", image+" before"))
@@ -114,8 +114,8 @@ func TestCallsResumeAfterTheCAIsReplaced(t *testing.T) {
 func TestTakingOverFromV120(t *testing.T) {
 	w := parallel(t)
 	buckets, revisions, name := w.kind("Bucket"), w.revisions(w.providers), w.Name("p")
-	image := w.push("provider:v1.0.0", w.about("Provider", "capabilities: [safe-start]"), crd(buckets))
-	rev, previous := name+"-"+strings.TrimPrefix(w.digest(image), "sha256:")[:12], name+"-previous"
+	image := w.Push("provider:v1.0.0", w.about("Provider", "capabilities: [safe-start]"), crd(buckets))
+	rev, previous := name+"-"+strings.TrimPrefix(w.Digest(image), "sha256:")[:12], name+"-previous"
 	const paused, was = "annotations: {crossplane.io/paused: 'true'}", "{type: Healthy, status: 'True', reason: HealthyPackageRevision, lastTransitionTime: '2025-01-01T00:00:00Z'}"
 	owner := func(k h.Kind, name string, controller bool) string {
 		return fmt.Sprintf("{apiVersion: %s, kind: %s, name: %s, uid: %s, controller: %t, blockOwnerDeletion: true}", k.APIVersion, k.Kind, name, k.Get(name).UID(), controller)
@@ -159,7 +159,7 @@ func TestTakingOverFromV120(t *testing.T) {
 func TestAKeptPodTemplateChangesWithItsInputs(t *testing.T) {
 	w := parallel(t)
 	revisions := w.revisions(w.functions)
-	name, rev := w.install(w.functions, "fn", w.push("fn:v1.0.0", w.about("Function")))
+	name, rev := w.install(w.functions, "fn", w.Push("fn:v1.0.0", w.about("Function")))
 	revisions.Patch(rev, "metadata: {annotations: {crossplane.io/paused: 'true', crossplane.io/stillplane-runtime: null}}")
 	revisions.Await(rev, h.Cond("Synced", "False"))
 	old := w.deployments.Get(rev)

@@ -50,8 +50,8 @@ func TestSwappingWithCrossplane(t *testing.T) {
 	}
 
 	back := toCrossplane()
-	provider, rev := w.install(w.providers, "p", w.push("provider:v1.0.0", w.about("Provider"), crd(buckets), crd(configs), w.validator()))
-	fn, fnRev := w.install(w.functions, "fn", w.push("fn:v1.0.0", w.about("Function")))
+	provider, rev := w.install(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), crd(buckets), crd(configs), w.validator()))
+	fn, fnRev := w.install(w.functions, "fn", w.Push("fn:v1.0.0", w.about("Function")))
 	unchanged, meter := snapshot(rev, fnRev), w.Meter()
 	back()
 	w.revisions(w.providers).Await(rev, h.Not("metadata.annotations[crossplane.io/stillplane-established]", nil))
@@ -66,8 +66,8 @@ func TestSwappingWithCrossplane(t *testing.T) {
 		w.deployments.Await(name, h.Has("spec", theirs.Get("spec")))
 	}
 
-	rev = w.move(w.providers, provider, w.push("provider:v2.0.0", w.about("Provider"), crd(buckets, version("v1", true, "colour")), crd(configs), w.validator()))
-	fnRev = w.move(w.functions, fn, w.push("fn:v2.0.0", w.about("Function"), release("2")))
+	rev = w.move(w.providers, provider, w.Push("provider:v2.0.0", w.about("Provider"), crd(buckets, version("v1", true, "colour")), crd(configs), w.validator()))
+	fnRev = w.move(w.functions, fn, w.Push("fn:v2.0.0", w.about("Function"), release("2")))
 	w.Settle()
 	unchanged = snapshot(rev, fnRev)
 	back = toCrossplane()
@@ -79,7 +79,7 @@ func TestSwappingWithCrossplane(t *testing.T) {
 	unchanged()
 
 	// And it can upgrade what we installed.
-	next := w.move(w.providers, provider, w.push("provider:v3.0.0", w.about("Provider"), crd(buckets), crd(configs)))
+	next := w.move(w.providers, provider, w.Push("provider:v3.0.0", w.about("Provider"), crd(buckets), crd(configs)))
 	w.served(buckets, controlledBy(next), h.Has(sizeField, "string"))
 	back()
 }
