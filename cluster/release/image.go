@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"strconv"
+	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
@@ -66,7 +67,7 @@ func (c *imageCmd) tag() (name.Tag, error) {
 		return name.NewTag("stillplane", name.WithDefaultRegistry("localhost"), version)
 	}
 	tag, err := name.NewTag(c.Push, name.WithDefaultRegistry(""), version)
-	if err != nil || tag.RegistryStr() == "" {
+	if err != nil || tag.RegistryStr() == "" || strings.Contains(c.Push, "://") {
 		return name.Tag{}, errors.Join(fmt.Errorf("--push is %q, and must be HOST/REPOSITORY or HOST/REPOSITORY:TAG", c.Push), err)
 	}
 	return tag, nil
