@@ -33,6 +33,9 @@ type startCmd struct {
 	TLSClientCertsDir string `env:"TLS_CLIENT_CERTS_DIR" help:"Directory with ca.crt, tls.crt and tls.key for calling functions." placeholder:"DIR"`
 	TLSServerCertsDir string `env:"TLS_SERVER_CERTS_DIR" help:"Directory with the webhook server's tls.crt and tls.key." placeholder:"DIR"`
 
+	DryRun        bool          `help:"Print what the controllers would create, change and delete, and exit. Nothing is written."`
+	DryRunTimeout time.Duration `default:"10m" help:"Longest that a dry run takes."`
+
 	BindAddress     string `help:"Host that the metrics, probe and webhook servers listen on. Default: all interfaces." placeholder:"HOST"`
 	MetricsPort     uint16 `default:"8080" env:"METRICS_PORT" help:"Port of /metrics."`
 	HealthProbePort uint16 `default:"8081" env:"HEALTH_PROBE_PORT" help:"Port of /healthz and /readyz."`
@@ -83,6 +86,8 @@ func (c *startCmd) Validate() error {
 		return errors.New("--max-reconcile-rate must be at least 1")
 	case c.SyncInterval < 0:
 		return errors.New("--sync-interval must not be negative")
+	case c.DryRunTimeout <= 0:
+		return errors.New("--dry-run-timeout must be positive")
 	case c.MinPollInterval < 0:
 		return errors.New("--min-poll-interval must not be negative")
 	}
@@ -99,6 +104,9 @@ func (c *startCmd) Run(debug debugFlag) error {
 	var err error
 	if o.ClientTLS, err = clientTLS(c.TLSClientCertsDir); err != nil {
 		return fmt.Errorf("cannot load the certificates for calling functions (--tls-client-certs-dir): %w", err)
+	}
+	if c.DryRun {
+		return c.dryRun(ctx, o, debug)
 	}
 	if o.Usages && c.TLSServerCertsDir == "" {
 		return errors.New("the Usage webhook needs --tls-server-certs-dir; or pass --enable-webhooks=false")
@@ -123,13 +131,20 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if o.Pipelines, err = c.pipelines(mgr); err != nil {
 		return fmt.Errorf("cannot set up the response cache and the inspector: %w", err)
 	}
+	if err := c.addControllers(mgr, o); err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}
+
+func (c *startCmd) addControllers(mgr ctrl.Manager, o controller.Options) error {
 	if err := controller.Setup(mgr, o); err != nil {
 		return fmt.Errorf("cannot set up controllers: %w", err)
 	}
 	if err := c.setup(mgr, o); err != nil {
 		return fmt.Errorf("cannot set up the package manager: %w", err)
 	}
-	return mgr.Start(ctx)
+	return nil
 }
 
 func (c *startCmd) controllerOptions() controller.Options {

@@ -1,0 +1,76 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+	ctrl "sigs.k8s.io/controller-runtime"
+	ctrlmetrics "sigs.k8s.io/controller-runtime/pkg/metrics"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+
+	"github.com/stillplane/stillplane/internal/controller"
+	"github.com/stillplane/stillplane/internal/dryrun"
+)
+
+// dryRun runs the controllers behind a guard until they are done, and prints
+// what they would have written.
+func (c *startCmd) dryRun(ctx context.Context, o controller.Options, debug debugFlag) error {
+	if debug {
+		debug.startLogging()
+	} else {
+		ctrl.SetLogger(logr.Discard())
+		klog.SetLogger(logr.Discard())
+	}
+	for _, notice := range c.notices() {
+		fmt.Println("#", notice)
+	}
+	// The guard covers the API server alone, and an Operation's functions are
+	// there for their effects.
+	if o.Operations {
+		fmt.Println("# Operations are left out of a dry run")
+	}
+	o.Operations, o.Standby, c.LeaderElection = false, false, false
+	// One pass: no audit, TTL or poll comes due.
+	o.SyncInterval, o.MinPollInterval = 0, c.DryRunTimeout+time.Hour
+
+	cfg, err := clusterConfig()
+	if err != nil {
+		return err
+	}
+	guard, err := dryrun.Install(cfg)
+	if err != nil {
+		return err
+	}
+	options := c.managerOptions()
+	options.MapperProvider, options.WebhookServer = guard.Mapper, deafServer{options.WebhookServer}
+	options.Metrics.BindAddress, options.HealthProbeBindAddress, options.PprofBindAddress = "0", "", ""
+	mgr, err := ctrl.NewManager(cfg, options)
+	if err != nil {
+		return fmt.Errorf("cannot create the controller manager: %w", err)
+	}
+	if err := c.addControllers(mgr, o); err != nil {
+		return err
+	}
+
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	ctx, cancel := context.WithTimeoutCause(ctx, c.DryRunTimeout, fmt.Errorf("the controllers were still busy after %s; raise --dry-run-timeout", c.DryRunTimeout))
+	defer cancel()
+	// The manager is not stopped: passes that were cut short would report failures.
+	go func() { fail(mgr.Start(context.WithoutCancel(ctx))) }()
+	unfinished := guard.Wait(ctx, ctrlmetrics.Registry)
+	if err := errors.Join(unfinished, guard.Report(os.Stdout)); err != nil {
+		return fmt.Errorf("the report is incomplete: %w", err)
+	}
+	return nil
+}
+
+// A deafServer takes webhooks and opens no port.
+type deafServer struct{ webhook.Server }
+
+func (deafServer) Start(context.Context) error { return nil }
