@@ -2,16 +2,17 @@ package initializer
 
 import (
 	"context"
-	"crypto"
 	"crypto/x509"
 	"fmt"
-	"maps"
+	"time"
 
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/certs"
 )
 
 // A Certificate names a Secret and what the certificate in it is valid for.
@@ -20,87 +21,78 @@ type Certificate struct {
 	DNSNames []string
 }
 
-func (i *Initializer) issueCertificates(ctx context.Context) error {
-	if i.CASecret == "" {
-		i.Log.Info("Issuing no certificates, as no CA Secret is named")
+func (p *pass) issueCertificates(ctx context.Context) error {
+	if p.CASecret == "" {
+		p.log.Info("Issuing no certificates, as no CA Secret is named")
 		return nil
 	}
-	ca, err := i.ensureAuthority(ctx)
+	ca, err := p.secret(ctx, p.CASecret)
 	if err != nil {
 		return err
 	}
-	if err := i.ensureLeaf(ctx, ca, i.ServerCert, x509.ExtKeyUsageServerAuth); err != nil {
+	if _, err := p.renewAuthority(ctx, ca); err != nil {
 		return err
 	}
-	return i.ensureLeaf(ctx, ca, i.ClientCert, x509.ExtKeyUsageClientAuth)
-}
-
-func (i *Initializer) ensureAuthority(ctx context.Context) (*authority, error) {
-	secret, err := i.secret(ctx, i.CASecret)
-	if err != nil {
-		return nil, err
-	}
-	if len(secret.Data[keyCert]) == 0 || len(secret.Data[keyKey]) == 0 {
-		key, keyPEM, err := newKey()
-		if err != nil {
-			return nil, err
+	if p.ServerCert.Secret != "" {
+		if p.server, err = p.secret(ctx, p.ServerCert.Secret); err != nil {
+			return err
 		}
-		secret.Data[keyKey] = keyPEM
-		return i.certifyAuthority(ctx, secret, key)
+		if _, err := p.renewServer(ctx, p.server, p.ServerCert.DNSNames); err != nil {
+			return err
+		}
 	}
-	ca, err := parseAuthority(secret.Data)
-	if err != nil {
-		return nil, fmt.Errorf("cannot use the CA in Secret %q (empty it to have a new one made): %w", secret.Name, err)
-	}
-	if issuedByCore(ca.cert) && expiring(ca.cert) {
-		// Keeping the key keeps valid every certificate that it signed.
-		return i.certifyAuthority(ctx, secret, ca.key)
-	}
-	return ca, nil
-}
-
-func (i *Initializer) certifyAuthority(ctx context.Context, secret *corev1.Secret, key crypto.Signer) (*authority, error) {
-	cert, err := selfSign(key)
-	if err != nil {
-		return nil, err
-	}
-	if err := i.store(ctx, secret, map[string][]byte{keyCert: cert}); err != nil {
-		return nil, err
-	}
-	return parseAuthority(secret.Data)
-}
-
-func (i *Initializer) ensureLeaf(ctx context.Context, ca *authority, c Certificate, usage x509.ExtKeyUsage) error {
-	if c.Secret == "" {
+	if p.ClientCert.Secret == "" {
 		return nil
 	}
-	secret, err := i.secret(ctx, c.Secret)
+	secret, err := p.secret(ctx, p.ClientCert.Secret)
+	if err == nil {
+		_, err = p.renewLeaf(ctx, secret, p.ClientCert.DNSNames, x509.ExtKeyUsageClientAuth)
+	}
+	return err
+}
+
+// renewAuthority, like the two below, returns when it is next due.
+func (p *pass) renewAuthority(ctx context.Context, ca *corev1.Secret) (time.Time, error) {
+	r, err := certs.RenewAuthority(ca, p.clock.Now())
 	if err != nil {
-		return err
+		return time.Time{}, refusal{err}
 	}
-	filled := len(secret.Data[keyCert])+len(secret.Data[keyKey])+len(secret.Data[keyCA]) > 0
-	if filled && ca.outdated(secret.Data) == nil {
-		return nil
-	}
-	data, err := ca.issue(c.DNSNames, usage)
+	p.ca = ca
+	return r.Due, p.store(ctx, ca, r.Data)
+}
+
+func (p *pass) renewLeaf(ctx context.Context, secret *corev1.Secret, hosts []string, usage x509.ExtKeyUsage) (time.Time, error) {
+	r, err := certs.Renew(p.ca, secret, hosts, usage, p.clock.Now())
 	if err != nil {
-		return err
+		return time.Time{}, err
 	}
-	return i.store(ctx, secret, data)
+	return r.Due, p.store(ctx, secret, r.Data)
+}
+
+// renewServer keeps the webhook's caBundle ahead of what its server presents.
+func (p *pass) renewServer(ctx context.Context, secret *corev1.Secret, hosts []string) (time.Time, error) {
+	// Whoever announced the next certificate may have stopped right after.
+	if certs.Announced(secret) {
+		if err := p.trust(ctx, secret); err != nil {
+			return time.Time{}, err
+		}
+	}
+	before := secret.ResourceVersion
+	due, err := p.renewLeaf(ctx, secret, hosts, x509.ExtKeyUsageServerAuth)
+	if err != nil || secret.ResourceVersion == before {
+		return due, err
+	}
+	return due, p.trust(ctx, secret)
 }
 
 // renewFunctionCertificates keeps functions in the same CA as core's client
 // certificate, without which neither would accept the other.
-func (i *Initializer) renewFunctionCertificates(ctx context.Context) error {
-	if i.CASecret == "" {
+func (p *pass) renewFunctionCertificates(ctx context.Context) error {
+	if p.ca == nil {
 		return nil
 	}
-	ca, err := i.ensureAuthority(ctx)
-	if err != nil {
-		return err
-	}
 	revisions := &pkgv1.FunctionRevisionList{}
-	if err := i.Client.List(ctx, revisions); err != nil {
+	if err := p.Client.List(ctx, revisions); err != nil && !p.tooEarly(err) {
 		return fmt.Errorf("cannot list FunctionRevisions: %w", err)
 	}
 	for _, rev := range revisions.Items {
@@ -108,15 +100,11 @@ func (i *Initializer) renewFunctionCertificates(ctx context.Context) error {
 		if name == "" {
 			continue
 		}
-		secret, err := i.secret(ctx, name)
+		secret, err := p.secret(ctx, name)
+		if err == nil && len(secret.Data[corev1.TLSCertKey]) > 0 {
+			_, err = p.renewLeaf(ctx, secret, nil, x509.ExtKeyUsageServerAuth)
+		}
 		if err != nil {
-			return err
-		}
-		old := ca.outdated(secret.Data)
-		if old == nil {
-			continue
-		}
-		if err := i.ensureLeaf(ctx, ca, Certificate{Secret: name, DNSNames: old.DNSNames}, x509.ExtKeyUsageServerAuth); err != nil {
 			return err
 		}
 	}
@@ -124,29 +112,30 @@ func (i *Initializer) renewFunctionCertificates(ctx context.Context) error {
 }
 
 // secret returns the named Secret, or an empty one for store to create.
-func (i *Initializer) secret(ctx context.Context, name string) (*corev1.Secret, error) {
-	s := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: i.Namespace, Name: name}}
-	if err := i.Client.Get(ctx, client.ObjectKeyFromObject(s), s); client.IgnoreNotFound(err) != nil {
+func (p *pass) secret(ctx context.Context, name string) (*corev1.Secret, error) {
+	s := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: p.Namespace, Name: name}}
+	if err := p.Client.Get(ctx, client.ObjectKeyFromObject(s), s); client.IgnoreNotFound(err) != nil {
 		return nil, fmt.Errorf("cannot get Secret %q: %w", name, err)
-	}
-	if s.Data == nil {
-		s.Data = map[string][]byte{}
 	}
 	return s, nil
 }
 
 // store fails if another pod wrote the Secret first, and the retry then builds
 // on that pod's certificates.
-func (i *Initializer) store(ctx context.Context, s *corev1.Secret, data map[string][]byte) (err error) {
-	maps.Copy(s.Data, data)
-	if s.ResourceVersion == "" {
-		err = i.Client.Create(ctx, s)
-	} else {
-		err = i.Client.Update(ctx, s)
+func (p *pass) store(ctx context.Context, s *corev1.Secret, data map[string][]byte) error {
+	if data == nil {
+		return nil
 	}
-	if err != nil {
+	verb, detail := Update, "renew the certificate"
+	if len(s.Data[corev1.TLSCertKey]) == 0 {
+		detail = "issue a certificate"
+	}
+	if s.ResourceVersion == "" {
+		verb = Create
+	}
+	s.Data = data
+	if err := p.write(ctx, verb, s, detail); err != nil {
 		return fmt.Errorf("cannot write Secret %q: %w", s.Name, err)
 	}
-	i.Log.Info("Issued a certificate", "secret", s.Name)
 	return nil
 }

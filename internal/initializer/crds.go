@@ -1,162 +1,153 @@
 package initializer
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
-	"io/fs"
 	"maps"
-	"path"
 	"slices"
+	"strings"
 
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/version"
-	"k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/crdupgrade"
 )
 
-// Annotations that say which release wrote a CRD, and what it wrote. Crossplane
-// keeps them when it patches the CRD, so the release alone could be out of date.
-const (
-	annotationRelease = "crossplane.io/stillplane-release"
-	annotationDigest  = "crossplane.io/stillplane-spec-digest"
+type (
+	definition = extv1.CustomResourceDefinition
+	spec       = extv1.CustomResourceDefinitionSpec
 )
-
-type definition = extv1.CustomResourceDefinition
-
-func readCRDs(dir fs.FS) ([]*definition, error) {
-	entries, err := fs.ReadDir(dir, ".")
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the CRD directory: %w", err)
-	}
-	var crds []*definition
-	for _, e := range entries {
-		if ext := path.Ext(e.Name()); ext != ".yaml" && ext != ".yml" {
-			continue
-		}
-		found, err := readCRDFile(dir, e.Name())
-		if err != nil {
-			return nil, fmt.Errorf("cannot read CRDs from %s: %w", e.Name(), err)
-		}
-		crds = append(crds, found...)
-	}
-	if len(crds) == 0 {
-		return nil, errors.New("the CRD directory has no CRDs in YAML files")
-	}
-	return crds, nil
-}
-
-func readCRDFile(dir fs.FS, name string) ([]*definition, error) {
-	data, err := fs.ReadFile(dir, name)
-	if err != nil {
-		return nil, err
-	}
-	var crds []*definition
-	for decoder := yaml.NewYAMLToJSONDecoder(bytes.NewReader(data)); ; {
-		var crd *definition
-		switch err := decoder.Decode(&crd); {
-		case errors.Is(err, io.EOF):
-			return crds, nil
-		case err != nil:
-			return nil, err
-		case crd == nil: // An empty document.
-		case crd.GroupVersionKind() != extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"):
-			return nil, fmt.Errorf("%s %s is not a v1 CustomResourceDefinition", crd.APIVersion, crd.Kind)
-		default:
-			// With the server's defaults, it can be compared to a stored one.
-			extv1.SetObjectDefaults_CustomResourceDefinition(crd)
-			crd.Status = extv1.CustomResourceDefinitionStatus{}
-			crds = append(crds, crd)
-		}
-	}
-}
 
 // installCRD takes a CRD towards want. Each call starts from what the cluster
 // holds, so it can be interrupted at any point.
-func (i *Initializer) installCRD(ctx context.Context, want *definition) error {
+func (p *pass) installCRD(ctx context.Context, want *definition) error {
 	live := &definition{}
-	err := i.Client.Get(ctx, client.ObjectKeyFromObject(want), live)
-	switch {
+	switch err := p.Client.Get(ctx, client.ObjectKeyFromObject(want), live); {
 	case apierrors.IsNotFound(err):
 		live.Name = want.Name
-		i.revise(live, want)
-		if err := i.Client.Create(ctx, live); err != nil {
+		p.revise(live, want, &want.Spec)
+		if err := p.write(ctx, Create, live, ""); err != nil || p.mode != writing {
 			return err
 		}
 		return established(live)
 	case err != nil:
 		return err
-	case i.fromNewerRelease(live):
-		i.Log.Info("Keeping the CRD of a newer release", "crd", live.Name, "release", live.Annotations[annotationRelease])
+	case live.DeletionTimestamp != nil:
 		return established(live)
 	}
+	if why := p.newer(live, want); why != "" {
+		return p.keepCRD(ctx, live, want, why)
+	}
+	if writtenBy(live) == p.Release && describes(live, want) {
+		want = want.DeepCopy()
+		want.Spec = *live.Spec.DeepCopy()
+	}
+	if p.mode != writing {
+		return p.checkCRD(ctx, live, want)
+	}
 
-	if err := i.updateCRD(ctx, live, want); err != nil {
+	err := p.migrator().Replace(ctx, live, &want.Spec, func(s *spec) error { return p.updateCRD(ctx, live, want, s) })
+	if err != nil {
 		return err
 	}
 	if err := established(live); err != nil {
 		return err
 	}
-	if err := i.migrate(ctx, live); err != nil {
-		return err
-	}
-	// Versions that only stored objects were keeping can now go.
-	return i.updateCRD(ctx, live, want)
-}
-
-func (i *Initializer) updateCRD(ctx context.Context, live, want *definition) error {
-	before := live.DeepCopy()
-	i.revise(live, want)
-	if equality.Semantic.DeepEqual(before, live) {
+	// We serve these versions, so only a later release needs them gone.
+	err = p.migrator().Migrate(ctx, live)
+	if err != nil && ctx.Err() == nil && (!transient(err) || apierrors.IsInternalError(err)) {
+		p.log.Info("Leaving objects in an older version until the next run", "crd", live.Name, "error", err.Error())
 		return nil
 	}
-	i.Log.V(1).Info("Updating CRD", "crd", live.Name)
-	return i.Client.Update(ctx, live)
+	return err
 }
 
-// revise gives live the spec of want, plus any version that objects may still be
-// stored in. Others' labels and annotations stay.
-func (i *Initializer) revise(live, want *definition) {
-	spec := want.Spec.DeepCopy()
-	for _, v := range live.Spec.Versions {
-		if slices.Contains(live.Status.StoredVersions, v.Name) &&
-			!slices.ContainsFunc(spec.Versions, func(w extv1.CustomResourceDefinitionVersion) bool { return w.Name == v.Name }) {
-			v.Storage = false
-			spec.Versions = append(spec.Versions, v)
+// migrator lets status go, since users cannot edit it and core writes it anew.
+func (p *pass) migrator() crdupgrade.Migrator {
+	return crdupgrade.Migrator{Client: p.Client, Discovery: p.Discovery, Disposable: []string{"status"}}
+}
+
+func (p *pass) keepCRD(ctx context.Context, live, want *definition, why string) error {
+	if need := crdupgrade.Readable(want); !apihelpers.HasServedCRDVersion(live, need) {
+		return refusal{fmt.Errorf("%s, and no longer serves %s; run that release or a later one", why, need)}
+	}
+	if err := p.write(ctx, Keep, live, why); err != nil {
+		return err
+	}
+	return established(live)
+}
+
+// checkCRD finds out whether live can become want, and changes nothing.
+func (p *pass) checkCRD(ctx context.Context, live, want *definition) error {
+	m := p.migrator()
+	for _, v := range want.Spec.Versions {
+		// The API server would prune such a field at the object's next write.
+		if apihelpers.IsStoredVersion(live, v.Name) && apihelpers.HasServedCRDVersion(live, v.Name) && unknownField(live, &v) != "" {
+			if err := m.Fits(ctx, live, v.Name, &v); err != nil {
+				return err
+			}
 		}
 	}
-	live.Spec = *spec
+	if err := m.Check(ctx, live, &want.Spec); err != nil {
+		return err
+	}
+	if p.mode == rehearsing {
+		if err := m.Rehearse(ctx, live, &want.Spec); err != nil && !byOldWebhook(err) {
+			return err
+		}
+	}
+	next := live.DeepCopy()
+	p.revise(next, want, crdupgrade.Bridge(live, &want.Spec))
+	if detail := summary(live, next, want); detail != "" {
+		return p.write(ctx, Update, next, detail)
+	}
+	return nil
+}
 
+// summary says what replacing live involves, which may be nothing.
+func summary(live, next, want *definition) string {
+	var parts []string
+	if !equality.Semantic.DeepEqual(live.Spec, want.Spec) {
+		parts = append(parts, "spec")
+	} else if !equality.Semantic.DeepEqual(live.ObjectMeta, next.ObjectMeta) {
+		parts = append(parts, "metadata")
+	}
+	if target, _ := apihelpers.GetCRDStorageVersion(want); crdupgrade.Mixed(next) {
+		old := slices.DeleteFunc(slices.Clone(live.Status.StoredVersions), func(v string) bool { return v == target })
+		parts = append(parts, fmt.Sprintf("rewrite objects from %s to %s", strings.Join(old, " and "), target))
+	}
+	if removed := crdupgrade.Removed(live, &want.Spec); len(removed) > 0 {
+		parts = append(parts, "drop "+strings.Join(removed, " and "))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func (p *pass) updateCRD(ctx context.Context, live, want *definition, s *spec) error {
+	next := live.DeepCopy()
+	p.revise(next, want, s)
+	if equality.Semantic.DeepEqual(live, next) {
+		return nil
+	}
+	if err := p.write(ctx, Update, next, ""); err != nil {
+		return err
+	}
+	*live = *next
+	return nil
+}
+
+// revise gives live a spec, and want's metadata beside that of others.
+func (p *pass) revise(live, want *definition, s *spec) {
+	live.Spec = *s.DeepCopy()
 	for key, value := range want.Labels {
 		metav1.SetMetaDataLabel(&live.ObjectMeta, key, value)
 	}
-	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationRelease, i.Release)
-	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationDigest, digest(spec))
+	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationRelease, p.Release)
+	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationDigest, digest(s))
 	maps.Copy(live.Annotations, want.Annotations)
-}
-
-func (i *Initializer) fromNewerRelease(live *definition) bool {
-	theirs, err := version.ParseSemantic(live.Annotations[annotationRelease])
-	if err != nil {
-		return false
-	}
-	ours, err := version.ParseSemantic(i.Release)
-	return err == nil && ours.LessThan(theirs) && live.Annotations[annotationDigest] == digest(&live.Spec)
-}
-
-func digest(spec *extv1.CustomResourceDefinitionSpec) string {
-	data, _ := json.Marshal(spec) // It was decoded from JSON.
-	sum := sha256.Sum256(data)
-	return hex.EncodeToString(sum[:16])
 }
 
 func established(crd *definition) error {

@@ -4,24 +4,18 @@
 package initializer
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io/fs"
-	"net"
-	"time"
+	"slices"
 
 	"github.com/go-logr/logr"
 	"golang.org/x/sync/errgroup"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
-	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/discovery"
+	"k8s.io/utils/clock"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
-
-// patience is how long one step is retried.
-const patience = 2 * time.Minute
 
 // An Initializer says what to install, and where.
 type Initializer struct {
@@ -29,6 +23,8 @@ type Initializer struct {
 	Client    client.Client
 	Discovery *discovery.DiscoveryClient
 	Log       logr.Logger
+	// Clock dates certificates. If nil, it is the real one.
+	Clock clock.Clock
 
 	// Namespace holds the Secrets, of which an unnamed one is skipped.
 	Namespace  string
@@ -50,16 +46,38 @@ type Initializer struct {
 	Packages []Package
 }
 
-// Run returns once core can start.
+// Run returns once core can start. It changes nothing until every step has been
+// checked, so that the release being replaced can go on running if one fails.
 func (i *Initializer) Run(ctx context.Context) error {
 	crds, err := readCRDs(i.CRDs)
 	if err != nil {
 		return err
 	}
-	if err := i.retry(ctx, "issue certificates", i.issueCertificates); err != nil {
+	if err := i.newPass(rehearsing).run(ctx, crds); err != nil {
+		return fmt.Errorf("stopped before changing anything: %w", err)
+	}
+	return i.newPass(writing).run(ctx, crds)
+}
+
+// Plan returns what Run would change, and why it would refuse. It only reads.
+func (i *Initializer) Plan(ctx context.Context) (changes []Change, refusals []error, err error) {
+	crds, err := readCRDs(i.CRDs)
+	if err != nil {
+		return nil, nil, err
+	}
+	p := i.newPass(planning)
+	err = p.run(ctx, crds)
+	slices.SortFunc(p.changes, func(a, b Change) int { return cmp.Compare(a.Object, b.Object) })
+	slices.SortFunc(p.refusals, func(a, b error) int { return cmp.Compare(a.Error(), b.Error()) })
+	return p.changes, p.refusals, err
+}
+
+func (p *pass) run(ctx context.Context, crds []*definition) error {
+	ctx = logr.NewContext(ctx, p.log)
+	if err := p.step(ctx, "issue certificates", p.issueCertificates); err != nil {
 		return err
 	}
-	if err := i.retry(ctx, "remove Crossplane v1's webhooks", i.removeOldWebhooks); err != nil {
+	if err := p.step(ctx, "remove Crossplane v1's webhooks", p.removeOldWebhooks); err != nil {
 		return err
 	}
 
@@ -67,7 +85,7 @@ func (i *Initializer) Run(ctx context.Context) error {
 	installs.SetLimit(8)
 	for _, crd := range crds {
 		installs.Go(func() error {
-			return i.retry(installCtx, "install CRD "+crd.Name, func(ctx context.Context) error { return i.installCRD(ctx, crd) })
+			return p.step(installCtx, "install CRD "+crd.Name, func(ctx context.Context) error { return p.installCRD(ctx, crd) })
 		})
 	}
 	if err := installs.Wait(); err != nil {
@@ -76,56 +94,17 @@ func (i *Initializer) Run(ctx context.Context) error {
 
 	// In parallel, as the API server delays each create of a young CRD's kind.
 	rest, ctx := errgroup.WithContext(ctx)
-	for _, o := range i.defaultObjects() {
+	for _, o := range p.defaultObjects() {
 		rest.Go(func() error {
-			return i.retry(ctx, "create "+describe(o), func(ctx context.Context) error { return i.createIfAbsent(ctx, o) })
+			return p.step(ctx, "create "+p.describe(o), func(ctx context.Context) error { return p.createIfAbsent(ctx, o) })
 		})
 	}
-	rest.Go(func() error { return i.retry(ctx, "install the Usage webhook", i.installWebhook) })
-	rest.Go(func() error { return i.retry(ctx, "renew functions' certificates", i.renewFunctionCertificates) })
-	for _, p := range i.Packages {
+	rest.Go(func() error { return p.step(ctx, "install the Usage webhook", p.installWebhook) })
+	rest.Go(func() error { return p.step(ctx, "renew functions' certificates", p.renewFunctionCertificates) })
+	for _, pkg := range p.Packages {
 		rest.Go(func() error {
-			return i.retry(ctx, "install "+p.Reference, func(ctx context.Context) error { return i.installPackage(ctx, p) })
+			return p.step(ctx, "install "+pkg.Reference, func(ctx context.Context) error { return p.installPackage(ctx, pkg) })
 		})
 	}
 	return rest.Wait()
-}
-
-// errNotYet marks a state that the API server is still working towards.
-var errNotYet = errors.New("still waiting")
-
-// retry runs step until it succeeds, fails for good, or patience runs out.
-func (i *Initializer) retry(ctx context.Context, what string, step func(context.Context) error) error {
-	deadline := time.Now().Add(patience)
-	for delay := 20 * time.Millisecond; ; delay = min(2*delay, 5*time.Second) {
-		err := step(ctx)
-		if err == nil {
-			return nil
-		}
-		if !transient(err) || time.Now().After(deadline) {
-			return fmt.Errorf("cannot %s: %w", what, err)
-		}
-		if delay > time.Second {
-			i.Log.Info("Retrying", "step", what, "error", err.Error())
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("cannot %s: %w", what, errors.Join(ctx.Err(), err))
-		case <-time.After(delay):
-		}
-	}
-}
-
-func transient(err error) bool {
-	if status, ok := errors.AsType[*apierrors.StatusError](err); ok && apierrors.IsNotFound(err) {
-		// A new kind is not found for a moment, but nobody is creating our namespace.
-		details := status.Status().Details
-		return details == nil || details.Kind != "namespaces"
-	}
-	_, network := errors.AsType[*net.OpError](err)
-	return network || utilnet.IsProbableEOF(err) || utilnet.IsTimeout(err) || utilnet.IsHTTP2ConnectionLost(err) ||
-		errors.Is(err, errNotYet) || meta.IsNoMatchError(err) ||
-		apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsResourceExpired(err) ||
-		apierrors.IsTimeout(err) || apierrors.IsServerTimeout(err) || apierrors.IsTooManyRequests(err) ||
-		apierrors.IsInternalError(err) || apierrors.IsServiceUnavailable(err) || apierrors.IsUnexpectedServerError(err)
 }

@@ -2,8 +2,8 @@ package initializer
 
 import (
 	"context"
-	"reflect"
 	"slices"
+	"strings"
 
 	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
 	pkgv1beta1 "github.com/crossplane/crossplane/apis/v2/pkg/v1beta1"
@@ -28,34 +28,45 @@ func (i *Initializer) defaultObjects() []client.Object {
 	return append(objects, policy)
 }
 
-func describe(o client.Object) string {
-	return reflect.TypeOf(o).Elem().Name() + " " + o.GetName()
-}
-
-func (i *Initializer) createIfAbsent(ctx context.Context, o client.Object) error {
-	if err := i.Client.Get(ctx, client.ObjectKeyFromObject(o), o); !apierrors.IsNotFound(err) {
+func (p *pass) createIfAbsent(ctx context.Context, o client.Object) error {
+	if err := p.Client.Get(ctx, client.ObjectKeyFromObject(o), o); !apierrors.IsNotFound(err) && !p.tooEarly(err) {
 		return err
 	}
-	return i.Client.Create(ctx, o)
+	return p.writeCustom(ctx, Create, o, "")
 }
 
-// removeOldWebhooks removes the webhooks with which Crossplane v1 validates
-// XRDs and Compositions. Nothing serves them now, and they fail closed.
-func (i *Initializer) removeOldWebhooks(ctx context.Context) error {
+// writeCustom is write for an object of one of our kinds. A rehearsal meets the
+// old CRD or none, so it can tell only whether the write is allowed.
+func (p *pass) writeCustom(ctx context.Context, verb Verb, o client.Object, detail string) error {
+	err := p.write(ctx, verb, o, detail)
+	if p.tooEarly(err) || p.mode == rehearsing && apierrors.IsInvalid(err) {
+		return nil
+	}
+	return err
+}
+
+// oldWebhooks are those with which Crossplane v1 validates XRDs and
+// Compositions. Nothing will serve them, and they fail closed.
+var oldWebhooks = []string{"compositeresourcedefinitions.apiextensions.crossplane.io", "compositions.apiextensions.crossplane.io"}
+
+// byOldWebhook reports whether a rehearsal failed on what a real run removes first.
+func byOldWebhook(err error) bool {
+	return slices.ContainsFunc(oldWebhooks, func(name string) bool { return strings.Contains(err.Error(), `webhook "`+name+`"`) })
+}
+
+func (p *pass) removeOldWebhooks(ctx context.Context) error {
 	config := &admissionv1.ValidatingWebhookConfiguration{}
-	if err := i.Client.Get(ctx, client.ObjectKey{Name: "crossplane"}, config); err != nil {
+	if err := p.Client.Get(ctx, client.ObjectKey{Name: "crossplane"}, config); err != nil {
 		return client.IgnoreNotFound(err)
 	}
 	before := len(config.Webhooks)
-	config.Webhooks = slices.DeleteFunc(config.Webhooks, func(w admissionv1.ValidatingWebhook) bool {
-		return w.Name == "compositeresourcedefinitions.apiextensions.crossplane.io" || w.Name == "compositions.apiextensions.crossplane.io"
-	})
+	config.Webhooks = slices.DeleteFunc(config.Webhooks, func(w admissionv1.ValidatingWebhook) bool { return slices.Contains(oldWebhooks, w.Name) })
 	switch len(config.Webhooks) {
 	case before:
 		return nil
 	case 0:
-		return i.Client.Delete(ctx, config, client.Preconditions{ResourceVersion: &config.ResourceVersion})
+		return p.write(ctx, Delete, config, "")
 	default:
-		return i.Client.Update(ctx, config)
+		return p.write(ctx, Update, config, "remove Crossplane v1's webhooks")
 	}
 }

@@ -1,17 +1,21 @@
 package initializer
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"net/url"
+	"strings"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/yaml"
 
 	"github.com/stillplane/stillplane/cluster"
+	"github.com/stillplane/stillplane/internal/certs"
 )
 
 // A WebhookServer is where the API server reaches core: at URL if that is set,
@@ -23,44 +27,80 @@ type WebhookServer struct {
 	Port               int32
 }
 
-func (i *Initializer) installWebhook(ctx context.Context) error {
-	if i.Webhook == nil {
-		i.Log.Info("Installing no webhook, so Usages will protect nothing: webhooks are off, or no server Secret is named")
+const usageWebhook = "crossplane-no-usages"
+
+func (p *pass) installWebhook(ctx context.Context) error {
+	if p.Webhook == nil || p.server == nil {
+		p.log.Info("Installing no webhook, so Usages will protect nothing: webhooks are off, or no server Secret is named")
 		return nil
 	}
-	secret, err := i.secret(ctx, i.ServerCert.Secret)
-	if err != nil {
-		return err
+	secret := p.server
+	if p.mode == writing {
+		// A running core may have renewed it while CRDs were installed.
+		var err error
+		if secret, err = p.secret(ctx, secret.Name); err != nil {
+			return err
+		}
 	}
-	if len(secret.Data[keyCert]) == 0 {
-		return fmt.Errorf("there is no %s in Secret %q", keyCert, secret.Name)
+	if len(secret.Data[corev1.TLSCertKey]) == 0 {
+		return refusal{fmt.Errorf("there is no %s in Secret %q", corev1.TLSCertKey, secret.Name)}
 	}
-	want, err := i.Webhook.configuration(secret.Data[keyCert])
+	want, err := p.Webhook.configuration(certs.Bundle(secret))
 	if err != nil {
 		return err
 	}
 
 	live := &admissionv1.ValidatingWebhookConfiguration{}
-	switch err := i.Client.Get(ctx, client.ObjectKeyFromObject(want), live); {
+	switch err := p.Client.Get(ctx, client.ObjectKeyFromObject(want), live); {
 	case apierrors.IsNotFound(err):
-		return i.Client.Create(ctx, want)
-	case err != nil || equality.Semantic.DeepEqual(live.Webhooks, want.Webhooks):
+		return p.write(ctx, Create, want, "")
+	case err != nil:
 		return err
+	case injected(live) && len(live.Webhooks) > 0:
+		want.Webhooks[0].ClientConfig.CABundle = live.Webhooks[0].ClientConfig.CABundle
+	}
+	if equality.Semantic.DeepEqual(live.Webhooks, want.Webhooks) {
+		return nil
 	}
 	live.Webhooks = want.Webhooks
-	return i.Client.Update(ctx, live)
+	return p.write(ctx, Update, live, "webhooks")
 }
 
-// configuration trusts the server's own certificate, not the CA, which also
-// signs those of functions and providers.
-func (s *WebhookServer) configuration(cert []byte) (*admissionv1.ValidatingWebhookConfiguration, error) {
+// trust brings the caBundle of the Usage webhook, if there is one, up to date.
+func (p *pass) trust(ctx context.Context, server *corev1.Secret) error {
+	bundle, live := certs.Bundle(server), &admissionv1.ValidatingWebhookConfiguration{}
+	if err := p.Client.Get(ctx, client.ObjectKey{Name: usageWebhook}, live); err != nil || len(bundle) == 0 || injected(live) {
+		return client.IgnoreNotFound(err)
+	}
+	stale := false
+	for n := range live.Webhooks {
+		c := &live.Webhooks[n].ClientConfig
+		stale, c.CABundle = stale || !bytes.Equal(c.CABundle, bundle), bundle
+	}
+	if !stale {
+		return nil
+	}
+	return p.write(ctx, Update, live, "webhooks")
+}
+
+// injected reports whether cert-manager looks after a configuration's caBundle.
+func injected(config *admissionv1.ValidatingWebhookConfiguration) bool {
+	for key := range config.Annotations {
+		if strings.HasPrefix(key, "cert-manager.io/inject-") {
+			return true
+		}
+	}
+	return false
+}
+
+func (s *WebhookServer) configuration(bundle []byte) (*admissionv1.ValidatingWebhookConfiguration, error) {
 	config := &admissionv1.ValidatingWebhookConfiguration{}
 	if err := yaml.UnmarshalStrict(cluster.UsageWebhook, config); err != nil {
 		return nil, fmt.Errorf("cannot decode the built-in configuration: %w", err)
 	}
 	for n := range config.Webhooks {
 		c := &config.Webhooks[n].ClientConfig
-		c.CABundle = cert
+		c.CABundle = bundle
 		if s.URL != nil {
 			c.URL, c.Service = new(s.URL.JoinPath(*c.Service.Path).String()), nil
 		} else {

@@ -2,19 +2,25 @@ package definition
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/discovery"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/crdupgrade"
 	"github.com/stillplane/stillplane/internal/watch"
 	"github.com/stillplane/stillplane/internal/xcrd"
 )
@@ -23,6 +29,8 @@ import (
 // providers can have thousands, of which only the XRDs' matter here.
 type crds struct {
 	informer *watch.Informer
+	migrator crdupgrade.Migrator
+	kinds    *Kinds
 
 	// written holds a digest of each last write and its result. If the API
 	// server changes what we send, that keeps us from sending it for ever.
@@ -32,6 +40,15 @@ type crds struct {
 	// readers holds, for each CRD, the XRDs that have asked for it. Several may
 	// have, if they offer claims of one name.
 	readers map[string]sets.Set[string]
+}
+
+func newCRDs(mgr ctrl.Manager, kinds *Kinds) (*crds, error) {
+	live, clientErr := client.New(mgr.GetConfig(), client.Options{Scheme: mgr.GetScheme(), Mapper: mgr.GetRESTMapper(), HTTPClient: mgr.GetHTTPClient()})
+	d, discoveryErr := discovery.NewDiscoveryClientForConfigAndClient(mgr.GetConfig(), mgr.GetHTTPClient())
+	if err := errors.Join(clientErr, discoveryErr); err != nil {
+		return nil, fmt.Errorf("cannot create the clients that migrate XRs: %w", err)
+	}
+	return &crds{migrator: crdupgrade.Migrator{Client: live, Discovery: d}, kinds: kinds, readers: map[string]sets.Set[string]{}}, nil
 }
 
 func (c *crds) readersOf(name string) []string {
@@ -84,17 +101,67 @@ func (c *crds) ensure(ctx context.Context, xrd *xpv1.CompositeResourceDefinition
 		if same, err := xcrd.Same(live, want); err != nil || same || meta.WasDeleted(live) || last == fingerprint(xrd, live) {
 			return live, err
 		}
+	}
+	var err error
+	if live != nil && len(crdupgrade.Removed(live, &want.Spec)) > 0 {
+		err = c.dropVersions(ctx, xrd, live, want)
+	} else {
+		live, err = c.write(ctx, live, want)
+	}
+	if err == nil {
+		c.written.Store(live.Name, fingerprint(xrd, live))
+	}
+	return live, err
+}
+
+// dropVersions makes live what want is, once no object needs its other versions.
+func (c *crds) dropVersions(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, live, want *extv1.CustomResourceDefinition) error {
+	if want.Name != xrd.Name {
+		// Claims stay on a version that their XRs have.
+		xrs, err := c.get(ctx, xrd.Name, xrd.Name)
+		if err != nil {
+			return err
+		}
+		if xrs != nil && storageOf(xrs) != storageOf(want) {
+			return fmt.Errorf("the claims wait for their XRs to move to version %s", storageOf(want))
+		}
+	}
+	// Many objects can take longer than a pass may, and each try starts afresh.
+	ctx = ctrl.LoggerInto(c.kinds.ctx, ctrl.LoggerFrom(ctx))
+	running := storageOf(live)
+	return c.migrator.Replace(ctx, live, &want.Spec, func(spec *extv1.CustomResourceDefinitionSpec) error {
+		step := want.DeepCopy()
+		step.Spec = *spec
+		if same, err := xcrd.Same(live, step); err != nil || same {
+			return err
+		}
+		stored, err := c.write(ctx, live, step)
+		if *live = *stored; err == nil && storageOf(live) != running {
+			return errNotServed // The controllers move to the new version first.
+		}
+		return err
+	})
+}
+
+func storageOf(crd *extv1.CustomResourceDefinition) string {
+	version, _ := apihelpers.GetCRDStorageVersion(crd) // Each CRD here has been validated.
+	return version
+}
+
+// write creates or replaces a CRD. With an error, it returns live.
+func (c *crds) write(ctx context.Context, live, want *extv1.CustomResourceDefinition) (*extv1.CustomResourceDefinition, error) {
+	if live != nil {
 		want.UID, want.ResourceVersion, want.Finalizers = live.UID, live.ResourceVersion, live.Finalizers
 	}
 	body, err := runtime.DefaultUnstructuredConverter.ToUnstructured(want)
 	if err != nil {
 		return live, fmt.Errorf("cannot encode the CRD: %w", err)
 	}
-	u, client := &unstructured.Unstructured{Object: body}, c.informer.Client("")
+	u, api := &unstructured.Unstructured{Object: body}, c.informer.Client("")
 	if live == nil {
-		u, err = client.Create(ctx, u, metav1.CreateOptions{FieldManager: apply.ManagerCore})
+		u, err = api.Create(ctx, u, metav1.CreateOptions{FieldManager: apply.ManagerCore})
 	} else {
-		u, err = client.Update(ctx, u, metav1.UpdateOptions{FieldManager: apply.ManagerCore})
+		u, err = api.Update(ctx, u, metav1.UpdateOptions{FieldManager: apply.ManagerCore})
 	}
 	if err != nil {
 		return live, fmt.Errorf("cannot apply the CRD: %w", err)
@@ -104,7 +171,6 @@ func (c *crds) ensure(ctx context.Context, xrd *xpv1.CompositeResourceDefinition
 	if err != nil {
 		return live, err
 	}
-	c.written.Store(stored.Name, fingerprint(xrd, stored))
 	return stored, nil
 }
 

@@ -10,7 +10,6 @@ import (
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/util/workqueue"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -32,7 +31,11 @@ var CRDKey = watch.Key{GVK: extv1.SchemeGroupVersion.WithKind("CustomResourceDef
 // has returned.
 func Setup(mgr ctrl.Manager, engine *composite.Engine, claims *claim.Engine, ready func(context.Context) error) (*Kinds, error) {
 	kinds := newKinds(engine, claims)
-	r := &reconciler{client: mgr.GetClient(), crds: &crds{readers: map[string]sets.Set[string]{}}, Kinds: kinds, events: engine.Events}
+	crds, err := newCRDs(mgr, kinds)
+	if err != nil {
+		return nil, err
+	}
+	r := &reconciler{client: mgr.GetClient(), crds: crds, Kinds: kinds, events: engine.Events}
 	c, err := controller.NewUnmanaged("defined/compositeresourcedefinition.apiextensions.crossplane.io", controller.Options{
 		Reconciler:              r,
 		Logger:                  mgr.GetLogger(),
@@ -66,33 +69,40 @@ func Setup(mgr ctrl.Manager, engine *composite.Engine, claims *claim.Engine, rea
 	}))
 }
 
-// watchCRDs reconciles the XRD of each changed CRD, and tells the watches and
-// the schemas when a kind's definition may have changed.
+// watchCRDs reconciles the XRD of each changed CRD.
 func (r *reconciler) watchCRDs(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-	engine := r.engine
 	r.requeue = func(xrd string) { q.Add(reconcile.Request{NamespacedName: client.ObjectKey{Name: xrd}}) }
+	informer, stop := followCRDs(r.ctx, r.engine, func(name string) bool {
+		for _, xrd := range r.crds.readersOf(name) {
+			r.requeue(xrd)
+		}
+		return true
+	})
+	r.crds.informer = informer
+	r.leading.Store(true)
+	context.AfterFunc(r.ctx, stop)
+	return nil
+}
 
+// followCRDs passes on the name of each CRD that changes. If that returns true,
+// it tells the watches and the schemas that a kind's definition may be new.
+func followCRDs(ctx context.Context, engine *composite.Engine, changed func(name string) bool) (*watch.Informer, func()) {
 	var generations sync.Map
-	informer, stop := engine.Hub.Listen(CRDKey, func(e watch.Event) {
+	return engine.Hub.Listen(CRDKey, func(e watch.Event) {
 		name := e.Name.Name
 		before, known := generations.Swap(name, e.Generation)
 		if e.Deleted {
 			generations.Delete(name)
 		}
-		if e.Initial {
-			return // Every XRD is reconciled at start anyway.
-		}
-		for _, xrd := range r.crds.readersOf(name) {
-			r.requeue(xrd)
+		// Every XRD is reconciled at start anyway.
+		if e.Initial || !changed(name) {
+			return
 		}
 		plural, group, _ := strings.Cut(name, ".")
 		if known && !e.Deleted && before == e.Generation {
 			plural = "" // It may have been established, but its schema is the same.
 		}
 		engine.Hub.Redefined(schema.GroupResource{Group: group, Resource: plural})
-		engine.Schemas.Redefined(r.ctx, group)
+		engine.Schemas.Redefined(ctx, group)
 	})
-	r.crds.informer = informer
-	context.AfterFunc(r.ctx, stop)
-	return nil
 }

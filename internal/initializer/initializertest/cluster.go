@@ -105,7 +105,7 @@ type recorder struct {
 }
 
 func (r recorder) RoundTrip(req *http.Request) (*http.Response, error) {
-	if req.Method != http.MethodGet {
+	if req.Method != http.MethodGet && !req.URL.Query().Has("dryRun") {
 		r.writes.mu.Lock()
 		r.writes.requests = append(r.writes.requests, req.Method+" "+req.URL.Path)
 		r.writes.mu.Unlock()
