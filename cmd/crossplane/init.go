@@ -16,6 +16,7 @@ import (
 	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/cluster"
 	"github.com/stillplane/stillplane/internal/initializer"
+	"github.com/stillplane/stillplane/internal/preflight"
 	"github.com/stillplane/stillplane/internal/version"
 )
 
@@ -38,14 +39,42 @@ type initCmd struct {
 	Configuration []string `help:"Configuration package to install. Repeatable."`
 	Function      []string `help:"Function package to install. Repeatable."`
 
+	DryRun bool             `help:"Change nothing. Print what init would change, and what the cluster uses that is not supported. Exit status 2 means that something is in the way."`
+	BackTo preflight.Target `help:"With --dry-run, print what would block a return to this Crossplane instead." placeholder:"v1.20|v2"`
+
 	// Accepted so that Crossplane's charts work, and without effect.
 	WebhookConfigurationsPath string `env:"WEBHOOK_CONFIGS_PATH" hidden:""`
-	ESSTLSServerSecretName    string `env:"ESS_TLS_SERVER_SECRET_NAME" hidden:"" name:"esstls-server-secret-name"`
+	// The v1.20 chart sets this when external secret stores are on.
+	ESSTLSServerSecretName string `env:"ESS_TLS_SERVER_SECRET_NAME" hidden:"" name:"esstls-server-secret-name"`
+}
+
+// Validate is called by kong, which reports a failure as a usage error.
+func (c *initCmd) Validate() error {
+	switch {
+	case c.BackTo != "" && c.BackTo != preflight.V1 && c.BackTo != preflight.V2:
+		return errors.New("--back-to must be v1.20 or v2")
+	case c.BackTo != "" && !c.DryRun:
+		return errors.New("--back-to needs --dry-run: it only checks")
+	}
+	return nil
+}
+
+// refuseSecretStores is for a pod whose core would refuse them too, but only
+// after init had taken the cluster from the release that supports them.
+func (c *initCmd) refuseSecretStores() error {
+	if c.ESSTLSServerSecretName == "" {
+		return nil
+	}
+	return errors.New("external secret stores were removed in Crossplane v2 and are not supported; " +
+		"remove --enable-external-secret-stores from the chart's args, which sets ESS_TLS_SERVER_SECRET_NAME")
 }
 
 func (c *initCmd) Run(debug debugFlag) error {
 	i, err := c.initializer()
 	if err != nil {
+		return err
+	}
+	if err := c.refuseSecretStores(); err != nil && !c.DryRun {
 		return err
 	}
 	i.Log = debug.startLogging()
@@ -60,7 +89,11 @@ func (c *initCmd) Run(debug debugFlag) error {
 	if i.Discovery, err = discovery.NewDiscoveryClientForConfig(cfg); err != nil {
 		return fmt.Errorf("cannot create a discovery client: %w", err)
 	}
-	if err := i.Run(ctrl.LoggerInto(ctrl.SetupSignalHandler(), i.Log)); err != nil {
+	ctx := ctrl.SetupSignalHandler()
+	if c.DryRun {
+		return c.dryRun(ctx, i, os.Stdout)
+	}
+	if err := i.Run(ctx); err != nil {
 		return err
 	}
 	i.Log.Info("Initialization has been completed")

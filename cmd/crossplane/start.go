@@ -61,6 +61,7 @@ type startCmd struct {
 
 	packageFlags
 	pipelineFlags
+	renewalFlags
 	removedFlags
 	inertFlags
 }
@@ -131,7 +132,7 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if o.Pipelines, err = c.pipelines(mgr); err != nil {
 		return fmt.Errorf("cannot set up the response cache and the inspector: %w", err)
 	}
-	if err := c.addControllers(mgr, o); err != nil {
+	if err := errors.Join(c.addControllers(mgr, o), c.renewCertificates(mgr, c.podFlags)); err != nil {
 		return err
 	}
 	return mgr.Start(ctx)
