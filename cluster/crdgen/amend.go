@@ -48,6 +48,11 @@ func amend(crds crdSet) error {
 	// A default here would change the hash of Compositions stored before v2.5.
 	edit("spec.pipeline.credentials.resolvePolicy", func(s *schema) { s.Default = nil }, compositions...)
 
+	// Generated as a bare object, it would lose all that it holds.
+	text := schema{Type: "object", AdditionalProperties: &extv1.JSONSchemaPropsOrBool{Allows: true, Schema: &schema{Type: "string"}}}
+	edit("spec.operationTemplate.metadata", func(s *schema) { s.Properties = map[string]schema{"labels": text, "annotations": text} },
+		"cronoperations.ops.crossplane.io", "watchoperations.ops.crossplane.io")
+
 	for path, rules := range templateRules() {
 		edit(path, func(s *schema) { s.XValidations = append(s.XValidations, rules...) }, "compositions"+api)
 	}
