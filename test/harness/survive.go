@@ -38,3 +38,11 @@ func (f *Function) Server(options ...grpc.ServerOption) *grpc.Server {
 	fnv1.RegisterFunctionRunnerServiceServer(s, v1Server{f: f})
 	return s
 }
+
+// CollectNewKinds restarts Kubernetes' garbage collector, so that it knows of
+// every kind that is served now.
+func (e *Env) CollectNewKinds() {
+	e.T.Helper()
+	e.mustBeAlone()
+	e.Must(e.suite.plane.RestartControllerManager(e.T.Context()))
+}
