@@ -9,6 +9,9 @@ import (
 // ReasonCompose is the reason of events about composing.
 const ReasonCompose = "ComposeResources"
 
+// ReasonIgnored is the reason of events about fields that are set to no effect.
+const ReasonIgnored = "IgnoredFields"
+
 // An Event is a Kubernetes event for the XR.
 type Event struct {
 	Warning bool

@@ -48,6 +48,8 @@ type Options struct {
 	Operations bool
 	// FunctionControlledDeletion lets a Composition decide how its XRs are torn down.
 	FunctionControlledDeletion bool
+	// Standby keeps the caches of XRs and their resources while another replica leads.
+	Standby bool
 }
 
 // Setup adds core's controllers to mgr.
@@ -64,5 +66,5 @@ func Setup(mgr ctrl.Manager, o Options) error {
 			return err
 		}
 	}
-	return revision.Setup(mgr, revision.Options{NoEvents: o.RestrictNamespacedEvents})
+	return revision.Setup(mgr, revision.Options{Hub: hub, NoEvents: o.RestrictNamespacedEvents})
 }

@@ -91,7 +91,12 @@ func (n *Node) lifecycle() []Blocker {
 	if xpmeta.IsPaused(n.object) {
 		blockers = append(blockers, Blocker{Reason: "Paused", Message: "it is not reconciled", Fix: n.kubectl("annotate") + " " + xpmeta.AnnotationKeyReconciliationPaused + "-"})
 	}
-	if xpmeta.WasDeleted(n.object) {
+	if ready := n.condition(corev2.TypeReady); xpmeta.WasDeleted(n.object) && n.Role != RoleResource && ready.Reason == corev2.ReasonDeleting && ready.Message != "" {
+		blockers = append(blockers, Blocker{
+			Reason: "Deleting", Message: ready.Message,
+			Fix: "its deletion policy keeps it until its resources are gone; a pipeline must stop desiring each of them",
+		})
+	} else if xpmeta.WasDeleted(n.object) {
 		blockers = append(blockers, Blocker{
 			Reason: "Deleting", Message: "it waits for the finalizers " + strings.Join(n.object.GetFinalizers(), ", "),
 			Fix: "check that their controllers are running, and that nothing still uses it", vague: true,

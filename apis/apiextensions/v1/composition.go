@@ -63,11 +63,16 @@ type CompositionSpec struct {
 	// Secret goes when the XR does not say.
 	WriteConnectionSecretsToNamespace *string `json:"writeConnectionSecretsToNamespace,omitempty"`
 
-	// DeletionPolicy is stored for Crossplane v2.5.
+	// DeletionPolicy says what happens when an XR is deleted. Background, the
+	// default, lets it go at once. Foreground deletes its resources and keeps it
+	// until they are gone. Pipeline keeps composing it until it has no resource
+	// and desires none. The last two need --enable-function-controlled-deletion,
+	// and do not apply to XRs of scope LegacyCluster.
 	// +kubebuilder:validation:Enum=Background;Foreground;Pipeline
 	DeletionPolicy xpv1.CompositionDeletionPolicy `json:"deletionPolicy,omitempty"`
 
-	// UnusedRevisionHistoryLimit is stored for Crossplane v2.5. It is no part
+	// UnusedRevisionHistoryLimit is how many revisions to keep besides the latest
+	// and those that an XR or a claim uses. Unset or 0 keeps all. It is no part
 	// of a revision.
 	// +kubebuilder:validation:Minimum=0
 	UnusedRevisionHistoryLimit *int64 `json:"unusedRevisionHistoryLimit,omitempty"`

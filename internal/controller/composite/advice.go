@@ -48,6 +48,28 @@ func (p *pass) neverReady(t *task) bool {
 	return allTrue(conditions)
 }
 
+// adviseOnDeletion says so if the Composition's deletion policy has no effect.
+func (p *pass) adviseOnDeletion() {
+	asked := p.selection.Revision.Spec.DeletionPolicy
+	if !compose.Waits(asked) || asked == p.selection.Deletion {
+		return
+	}
+	why := "mode Resources has no pipeline"
+	if p.kind.layout == compose.Legacy {
+		why = "its scope is LegacyCluster"
+	} else if !p.Catalog.DeletionPolicies {
+		why = "Crossplane runs without --enable-function-controlled-deletion"
+	}
+	p.warn(compose.ReasonIgnored, fmt.Sprintf("The Composition's deletionPolicy is %s, but this XR's is %s, because %s", asked, p.selection.Deletion, why))
+}
+
+// adviseOnScope names what the Composition sets that only a legacy XR has use for.
+func (p *pass) adviseOnScope() {
+	if p.kind.layout != compose.Legacy && p.selection.Revision.Spec.WriteConnectionSecretsToNamespace != nil {
+		p.warn(compose.ReasonIgnored, "The Composition's writeConnectionSecretsToNamespace has no effect, because only an XR of scope LegacyCluster has a connection Secret; compose a Secret instead")
+	}
+}
+
 // tellClaim emits events on the XR's claim, if it has one.
 func (p *pass) tellClaim(ctx context.Context, events []compose.Event) {
 	ref, _, _ := unstructured.NestedStringMap(p.live.Object, "spec", "claimRef")

@@ -97,6 +97,7 @@ func (p *pass) decide(ctx context.Context) error {
 	p.audit()
 	p.adviseOnReadiness()
 	p.adviseOnDeletion()
+	p.adviseOnScope()
 	return nil
 }
 

@@ -64,18 +64,3 @@ func (p *pass) letGo(ctx context.Context) error {
 	p.emit(ctx, true)
 	return nil
 }
-
-// adviseOnDeletion says so if the Composition's deletion policy has no effect.
-func (p *pass) adviseOnDeletion() {
-	asked := p.selection.Revision.Spec.DeletionPolicy
-	if !compose.Waits(asked) || asked == p.selection.Deletion {
-		return
-	}
-	why := "mode Resources has no pipeline"
-	if p.kind.layout == compose.Legacy {
-		why = "its scope is LegacyCluster"
-	} else if !p.Catalog.DeletionPolicies {
-		why = "Crossplane runs without --enable-function-controlled-deletion"
-	}
-	p.warn("DeletionPolicy", fmt.Sprintf("The Composition's deletionPolicy is %s, but this XR's is %s, because %s", asked, p.selection.Deletion, why))
-}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
 	rtxcrd "github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
@@ -24,6 +25,7 @@ import (
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/events"
 	"github.com/stillplane/stillplane/internal/watch"
+	"github.com/stillplane/stillplane/internal/xcrd"
 )
 
 // The reasons of events.
@@ -144,6 +146,11 @@ func (r *reconciler) serve(ctx context.Context, s *side, xrd *xpv1.CompositeReso
 	}
 	if edited && refused == nil && s == r.xrs {
 		r.events.Emit(xrd, compose.Event{Reason: reasonRestart, Message: "Applied the edited definition to the running controllers"})
+	}
+	if s == r.xrs && refused == nil && status.GetCondition(xpv1.TypeEstablished).ObservedGeneration != xrd.Generation {
+		if fields := xcrd.Ignored(xrd, want); len(fields) > 0 {
+			r.events.Emit(xrd, compose.Event{Warning: true, Reason: compose.ReasonIgnored, Message: "These have no effect: " + strings.Join(fields, "; ")})
+		}
 	}
 	*s.typeRef(status) = xpv1.TypeReferenceTo(kind.gvk)
 	status.SetConditions(s.watching().WithObservedGeneration(xrd.Generation))

@@ -26,6 +26,8 @@ type Kinds struct {
 	ctx    context.Context
 	// requeue asks for an XRD to be reconciled.
 	requeue func(xrd string)
+	// leading is set once the XRD controller follows the CRDs.
+	leading atomic.Bool
 
 	xrs, claims *side
 }

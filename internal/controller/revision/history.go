@@ -3,6 +3,7 @@ package revision
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
@@ -12,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/compose"
 )
 
 // Event reasons.
@@ -49,23 +51,34 @@ func (h *history) Reconcile(ctx context.Context, req reconcile.Request) (reconci
 }
 
 func (h *history) observe(ctx context.Context, from client.Reader, key client.ObjectKey) (plan, error) {
-	comp := &v1.Composition{}
-	if err := from.Get(ctx, key, comp); err != nil {
-		return plan{}, fmt.Errorf("cannot get Composition: %w", err)
-	}
-	if comp.DeletionTimestamp != nil {
+	comp, revs, err := read(ctx, from, key.Name)
+	switch {
+	case comp == nil:
+		return plan{}, err
+	case comp.DeletionTimestamp != nil:
 		return plan{}, nil
+	case err != nil:
+		return plan{}, h.warn(comp, reasonCreate, err)
 	}
-	revs := &v1.CompositionRevisionList{}
-	if err := from.List(ctx, revs, client.MatchingLabels{xpv1.LabelCompositionName: comp.Name}); err != nil {
-		return plan{}, h.warn(comp, reasonCreate, fmt.Errorf("cannot list CompositionRevisions: %w", err))
-	}
-	p, err := newPlan(comp, revs.Items)
+	p, err := newPlan(comp, revs)
 	if err != nil {
 		// Only a change to a revision can help, and that is watched.
 		return plan{}, reconcile.TerminalError(h.warn(comp, reasonUpdate, err))
 	}
 	return p, nil
+}
+
+// read returns a Composition, if that much succeeds, and the revisions that
+// carry its name.
+func read(ctx context.Context, from client.Reader, name string) (*v1.Composition, []v1.CompositionRevision, error) {
+	comp, revs := &v1.Composition{}, &v1.CompositionRevisionList{}
+	if err := from.Get(ctx, client.ObjectKey{Name: name}, comp); err != nil {
+		return nil, nil, fmt.Errorf("cannot get Composition: %w", err)
+	}
+	if err := from.List(ctx, revs, client.MatchingLabels{xpv1.LabelCompositionName: name}); err != nil {
+		return comp, nil, fmt.Errorf("cannot list CompositionRevisions: %w", err)
+	}
+	return comp, revs.Items, nil
 }
 
 func (h *history) write(ctx context.Context, p plan) error {
@@ -80,6 +93,9 @@ func (h *history) write(ctx context.Context, p plan) error {
 			return h.warn(comp, reasonCreate, fmt.Errorf("cannot create CompositionRevision %q: %w", p.create.Name, err))
 		}
 		h.events.Eventf(comp, corev1.EventTypeNormal, reasonCreate, "Created new revision: %d", p.create.Spec.Revision)
+		if fields := ignored(&comp.Spec); len(fields) > 0 {
+			h.events.Event(comp, corev1.EventTypeWarning, compose.ReasonIgnored, "These have no effect: "+strings.Join(fields, "; "))
+		}
 	}
 	if p.storeMode {
 		// Crossplane's CRDs would default an absent mode, each line differently.

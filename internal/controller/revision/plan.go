@@ -67,3 +67,19 @@ func newPlan(comp *v1.Composition, revs []v1.CompositionRevision) (plan, error) 
 	}
 	return p, nil
 }
+
+// ignored names what a Composition sets to no effect, whatever its XRs' scope.
+func ignored(spec *v1.CompositionSpec) []string {
+	var fields []string
+	switch mode := spec.EffectiveMode(); {
+	case mode == v1.ModePipeline && len(spec.Resources)+len(spec.PatchSets) > 0:
+		fields = append(fields, "spec.resources and spec.patchSets (the mode is Pipeline)")
+	case mode == v1.ModeResources && len(spec.Pipeline) > 0:
+		fields = append(fields, "spec.pipeline (the mode is Resources)")
+	}
+	// Crossplane v1.20 puts the default on every Composition.
+	if store := spec.PublishConnectionDetailsWithStoreConfigRef; store != nil && store.Name != "default" {
+		fields = append(fields, "spec.publishConnectionDetailsWithStoreConfigRef (external secret stores are not supported)")
+	}
+	return fields
+}

@@ -17,18 +17,23 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // Options configure Setup.
 type Options struct {
 	// NoEvents discards events, which here are all about cluster-scoped objects.
 	NoEvents bool
+	// Hub supplies the XRs and claims that keep revisions in use.
+	Hub *watch.Hub
 }
 
-// Setup adds the two controllers to mgr. They are separate because an XR can be
-// pinned to a revision whose Composition is gone.
+// Setup adds the controllers to mgr. The validator is separate because an XR can
+// be pinned to a revision whose Composition is gone, and the collector so that
+// a kind which cannot be listed delays no new revision.
 func Setup(mgr ctrl.Manager, o Options) error {
 	recorder := func(name string) record.EventRecorder {
 		if o.NoEvents {
@@ -44,6 +49,21 @@ func Setup(mgr ctrl.Manager, o Options) error {
 		Complete(&history{client: mgr.GetClient(), live: mgr.GetAPIReader(), events: recorder(historyName)})
 	if err != nil {
 		return fmt.Errorf("cannot set up the Composition controller: %w", err)
+	}
+
+	const collectorName = "collector/composition.apiextensions.crossplane.io"
+	c := &collector{history: history{client: mgr.GetClient(), live: mgr.GetAPIReader(), events: recorder(historyName)}, hub: o.Hub}
+	err = ctrl.NewControllerManagedBy(mgr).Named(collectorName).WithOptions(controllerOptions()).
+		For(&v1.Composition{}).
+		Watches(&v1.CompositionRevision{}, handler.EnqueueRequestsFromMapFunc(compositionOf)).
+		Watches(&xpv1.CompositeResourceDefinition{}, handler.EnqueueRequestsFromMapFunc(c.limited)).
+		WatchesRawSource(source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+			c.queue = q
+			return nil
+		})).
+		Complete(c)
+	if err != nil {
+		return fmt.Errorf("cannot set up the collector of CompositionRevisions: %w", err)
 	}
 
 	const validatorName = "revision/compositionrevision.apiextensions.crossplane.io"

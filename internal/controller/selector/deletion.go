@@ -29,9 +29,9 @@ func (ch *chooser) deleted(ctx context.Context) error {
 	switch cascade := compose.Cascade(ch.xr); {
 	case err != nil || !compose.Waits(policy):
 	case !ch.DeletionPolicies:
-		ch.warn(fmt.Sprintf(overruled, policy, "Crossplane runs without --enable-function-controlled-deletion"))
+		ch.warn(compose.ReasonDelete, fmt.Sprintf(overruled, policy, "Crossplane runs without --enable-function-controlled-deletion"))
 	case cascade != "":
-		ch.warn(fmt.Sprintf(overruled, policy, "the XR was deleted with --cascade="+cascade))
+		ch.warn(compose.ReasonDelete, fmt.Sprintf(overruled, policy, "the XR was deleted with --cascade="+cascade))
 	case policy == compose.Foreground:
 		ch.Deletion, ch.CompositionName, ch.Revision = policy, ch.text("compositionRef", "name"), &v1.CompositionRevision{}
 	default:
@@ -56,10 +56,6 @@ func (ch *chooser) lastPolicy(ctx context.Context) (xpv1.CompositionDeletionPoli
 		return "", fmt.Errorf("cannot fetch CompositionRevision: %w", err)
 	}
 	return ch.layout.DeletionPolicy(&rev.Spec), nil
-}
-
-func (ch *chooser) warn(message string) {
-	ch.Events = append(ch.Events, compose.Event{Warning: true, Reason: compose.ReasonDelete, Message: message})
 }
 
 // record keeps the deletion policy in the XR's status. It comes before the first

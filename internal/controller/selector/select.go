@@ -191,6 +191,10 @@ func (ch *chooser) say(reason, message string) {
 	ch.Events = append(ch.Events, compose.Event{Reason: reason, Message: message})
 }
 
+func (ch *chooser) warn(reason, message string) {
+	ch.Events = append(ch.Events, compose.Event{Warning: true, Reason: reason, Message: message})
+}
+
 func (ch *chooser) mark() {
 	if finalizers := ch.xr.GetFinalizers(); !slices.Contains(finalizers, Finalizer) {
 		ch.set(toList(append(finalizers, Finalizer)), "metadata", "finalizers")
@@ -276,7 +280,8 @@ func (ch *chooser) revision(ctx context.Context) error {
 	if missing != nil {
 		return notFound("Composition", ch.CompositionName, missing)
 	}
-	if policy != "Automatic" {
+	unheeded := policy != "Automatic" && len(match) > 0
+	if unheeded {
 		match = nil
 	}
 	if err := ch.latest(ctx, match); err != nil {
@@ -285,6 +290,9 @@ func (ch *chooser) revision(ctx context.Context) error {
 	if ch.Revision.Name != current {
 		ch.set(ch.Revision.Name, ch.layout.Path("compositionRevisionRef", "name")...)
 		ch.say(reasonSelect, "Selected composition revision: "+ch.Revision.Name)
+		if unheeded {
+			ch.warn(compose.ReasonIgnored, "The compositionRevisionSelector has no effect, because compositionUpdatePolicy is not Automatic")
+		}
 	}
 	return nil
 }

@@ -1,0 +1,54 @@
+package composite
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+// Foresee adds to keys the informers that passes over the cached XRs would use,
+// as far as that can be told with no request and no function call.
+func (e *Engine) Foresee(ctx context.Context, xrs *watch.Informer, layout compose.Layout, keys map[watch.Key]bool) {
+	secrets := watch.Key{GVK: corev1.SchemeGroupVersion.WithKind("Secret"), Lazy: true}
+	revisions := map[string]bool{}
+	for _, name := range xrs.Names() {
+		xr := xrs.Cached(name)
+		if xr == nil {
+			continue
+		}
+		for _, ref := range layout.Refs(xr) {
+			if ref.Name != "" {
+				keys[composedKey(ref.GVK())] = true
+			}
+		}
+		if to, _, _ := unstructured.NestedString(xr.Object, "spec", "writeConnectionSecretToRef", "name"); to != "" {
+			keys[secrets] = true
+		}
+		revision, _, _ := unstructured.NestedString(xr.Object, layout.Path("compositionRevisionRef", "name")...)
+		revisions[revision] = true
+	}
+	for name := range revisions {
+		rev := &v1.CompositionRevision{}
+		if e.Catalog.Cache.Get(ctx, client.ObjectKey{Name: name}, rev, client.UnsafeDisableDeepCopy) != nil {
+			continue
+		}
+		for _, step := range rev.Spec.Pipeline {
+			if len(step.Credentials) > 0 {
+				keys[secrets] = true
+			}
+			if step.Requirements == nil {
+				continue
+			}
+			for _, r := range step.Requirements.RequiredResources {
+				keys[watch.Key{GVK: schema.FromAPIVersionAndKind(r.APIVersion, r.Kind), Lazy: true}] = true
+			}
+		}
+	}
+}

@@ -1,0 +1,136 @@
+package definition
+
+import (
+	"context"
+	"time"
+
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/watch"
+)
+
+const (
+	// survey is how long changes are gathered before all XRs are looked over.
+	survey = time.Second
+
+	// handover is how long a new leader's passes have to take up the informers.
+	// One that none has asked for by then stops, and lists again if need be.
+	handover = 5 * time.Minute
+)
+
+// A Standby runs the informers that the leader's controllers use, so that its
+// replica lists nothing when it takes over. It only ever lists and watches.
+type Standby struct {
+	kinds   *Kinds
+	cache   client.Reader
+	elected <-chan struct{}
+	changed chan struct{}
+
+	held map[watch.Key]held
+}
+
+type held struct {
+	*watch.Informer
+	stop func()
+}
+
+// SetupStandby adds a Standby to mgr.
+func SetupStandby(mgr ctrl.Manager, kinds *Kinds) (*Standby, error) {
+	s := &Standby{kinds: kinds, cache: mgr.GetCache(), elected: mgr.Elected(), changed: make(chan struct{}, 1)}
+	return s, mgr.Add(s)
+}
+
+// NeedLeaderElection implements manager.LeaderElectionRunnable.
+func (*Standby) NeedLeaderElection() bool { return false }
+
+// Changed is called when an XRD or a CompositionRevision has changed.
+func (s *Standby) Changed() {
+	select {
+	case s.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Start implements manager.Runnable.
+func (s *Standby) Start(ctx context.Context) error {
+	// A new schema changes what the cached objects would read as.
+	_, stop := followCRDs(ctx, s.kinds.engine, func(string) bool { return !s.kinds.leading.Load() })
+	defer stop()
+	defer s.hold(nil, nil)
+
+	var due, over <-chan time.Time
+	for elected := s.elected; ; {
+		select {
+		case <-s.changed:
+			if due == nil {
+				due = time.After(survey)
+			}
+		case <-due:
+			due = nil
+			s.survey(ctx)
+		case <-elected:
+			elected, over = nil, time.After(handover)
+		case <-over:
+			return nil
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// survey holds the informers of all XRs and claims, and those that the XRs seen
+// so far are known to need.
+func (s *Standby) survey(ctx context.Context) {
+	xrds := &xpv1.CompositeResourceDefinitionList{}
+	if err := s.cache.List(ctx, xrds, client.UnsafeDisableDeepCopy); err != nil {
+		return // A list from the cache fails only at shutdown.
+	}
+	keyOf := func(t xpv1.TypeReference) watch.Key {
+		return watch.Key{GVK: schema.FromAPIVersionAndKind(t.APIVersion, t.Kind)}
+	}
+	xrs, others := map[watch.Key]bool{}, map[watch.Key]bool{}
+	for i := range xrds.Items {
+		xrd := &xrds.Items[i]
+		served := xrd.Status.Controllers
+		if served.CompositeResourceClaimTypeRef.Kind != "" {
+			others[keyOf(served.CompositeResourceClaimTypeRef)] = true
+		}
+		if served.CompositeResourceTypeRef.Kind == "" {
+			continue
+		}
+		key := keyOf(served.CompositeResourceTypeRef)
+		xrs[key] = true
+		if h, ok := s.held[key]; ok {
+			s.kinds.engine.Foresee(ctx, h.Informer, selector.LayoutOf(xrd), others)
+		}
+	}
+	s.hold(xrs, others)
+}
+
+// hold keeps the given informers running, and no others.
+func (s *Standby) hold(xrs, others map[watch.Key]bool) {
+	next := map[watch.Key]held{}
+	take := func(keys map[watch.Key]bool, notify func(watch.Event)) {
+		for key := range keys {
+			h, ok := s.held[key]
+			if delete(s.held, key); !ok {
+				h.Informer, h.stop = s.kinds.engine.Hub.Listen(key, notify)
+			}
+			next[key] = h
+		}
+	}
+	take(xrs, func(e watch.Event) {
+		if e.Deleted || e.Old == nil || e.Old.GetGeneration() != e.Generation {
+			s.Changed()
+		}
+	})
+	take(others, nil)
+	for _, h := range s.held {
+		h.stop()
+	}
+	s.held = next
+}

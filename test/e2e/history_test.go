@@ -1,0 +1,107 @@
+package e2e
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+
+	h "github.com/stillplane/stillplane/test/harness"
+)
+
+// revise edits a Composition up to a revision number, labels each revision with
+// its number, and returns their names by number.
+func (w world) revise(composition string, to int) []string {
+	w.T.Helper()
+	names := []string{"", w.AwaitRevision(composition, 1).Name()}
+	for n := 2; n <= to; n++ {
+		w.Compositions().Patch(composition, "metadata: {labels: {number: '%d'}}", n)
+		names = append(names, w.AwaitRevision(composition, n).Name())
+	}
+	return names
+}
+
+func (w world) awaitRevisions(composition string, numbers ...int) {
+	w.T.Helper()
+	w.Eventually(func() error {
+		var got []int
+		for _, rev := range w.RevisionsOf(composition) {
+			got = append(got, rev.Int("spec.revision"))
+		}
+		return same("revisions", slices.Sorted(slices.Values(got)), numbers)
+	})
+}
+
+func pinned(revision string) string {
+	return fmt.Sprintf("compositionUpdatePolicy: Manual, compositionRevisionRef: {name: %s}", revision)
+}
+
+func TestUnusedRevisionsAreCollected(t *testing.T) {
+	w := parallel(t)
+	w.pipeline(w.one)
+	main := w.Name("main")
+	revs := w.revise(main, 7)
+	w.start("pinned", "spec: {crossplane: {%s}}", pinned(revs[1]))
+	w.start("selects", "spec: {crossplane: {compositionRevisionSelector: {matchLabels: {number: '3'}}}}")
+	w.Settle()
+	w.awaitRevisions(main, 1, 2, 3, 4, 5, 6, 7)
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: 0}")
+	w.Settle()
+	w.awaitRevisions(main, 1, 2, 3, 4, 5, 6, 7)
+
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: 2}")
+	w.awaitRevisions(main, 1, 3, 5, 6, 7)
+	w.AwaitEvent(main, "Normal", "Deleted unused revision 2")
+	w.xrs.Delete("pinned")
+	w.awaitRevisions(main, 3, 5, 6, 7)
+	w.xrs.Patch("selects", "spec: {crossplane: {compositionRevisionSelector: null}}")
+	w.awaitRevisions(main, 5, 6, 7)
+	w.Still()
+}
+
+func TestRevisionThatIsPinnedAtTheLastMomentStays(t *testing.T) {
+	w := parallel(t)
+	w.pipeline(w.one)
+	main := w.Name("main")
+	revs := w.revise(main, 5)
+	first := w.Revisions().Get(revs[1])
+
+	// Core's watch has yet to show one XR, and the other comes during the delete.
+	raced := make(chan error, 1)
+	w.Revisions().BeforeDelete(revs[2], sync.OnceFunc(func() { raced <- w.xrs.TryCreate("racing", "spec: {crossplane: {%s}}", pinned(revs[2])) }))
+	w.Proxy().Lag(w.Group, 2*h.Quiet)
+	w.xrs.Create("unseen", "spec: {crossplane: {%s}}", pinned(revs[1]))
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: 1}")
+	w.Revisions().AwaitGone(revs[3])
+	w.Must(<-raced)
+	w.Proxy().Heal(w.Group)
+
+	w.xrs.AwaitAll(2, h.Synced)
+	w.Still()
+	w.awaitRevisions(main, 1, 2, 4, 5)
+	w.Revisions().Expect(revs[1], h.Has("metadata.uid", first.UID()))
+}
+
+func TestRevisionsStayWhileTheirUsersAreUnknown(t *testing.T) {
+	w := world{Env: suite.Parallel(t)}
+	fn := w.Function("fn", func(*h.Call) {})
+	main := w.CompositionOf("main", w.Own("XDB", h.LegacyCluster), "unusedRevisionHistoryLimit: 1, mode: Pipeline, pipeline: [%s]", fn.Step("render"))
+	revs := w.revise(main, 5)
+	w.Settle()
+	w.awaitRevisions(main, 1, 2, 3, 4, 5) // There is no XRD.
+
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: null}")
+	xrs, claims := w.ClaimXRD("XDB", "DB", h.XRSchema)
+	// A paused claim has no XR to speak for it.
+	claims.Create("db", "{metadata: {annotations: {crossplane.io/paused: 'true'}}, spec: {%s}}", pinned(revs[1]))
+	roles := w.Kind("rbac.authorization.k8s.io/v1", "ClusterRole").In("")
+	roles.Patch(w.Group, "rules: [{apiGroups: [%s], resources: [%s], verbs: ['*']}]", w.Group, xrs.Plural)
+	w.Settle()
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: 1}")
+	w.AwaitEvent(main, "Warning", "cannot collect unused revisions", "forbidden")
+	w.Must(same("revisions", len(w.RevisionsOf(main)), 5))
+
+	roles.Patch(w.Group, "rules: [{apiGroups: [%s], resources: ['*'], verbs: ['*']}]", w.Group)
+	w.awaitRevisions(main, 1, 4, 5)
+	claims.Patch("db", "metadata: {annotations: null}")
+}

@@ -1,0 +1,77 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	h "github.com/stillplane/stillplane/test/harness"
+)
+
+func TestStandbyTakesOverWithoutListing(t *testing.T) {
+	const lease = "crossplane-leader-election-core"
+	w := alone(t)
+	leases := w.Kind("coordination.k8s.io/v1", "Lease").In(h.SystemNamespace)
+	w.Must(w.Core().Kill())
+	leases.Delete(lease)
+	leader := w.SecondCore("--leader-election")
+	leases.Await(lease, h.Not("spec.holderIdentity", nil))
+	w.RestartCore("--leader-election")
+	awaitWatches := func(n int, kinds ...h.Kind) {
+		t.Helper()
+		for _, k := range kinds {
+			w.Eventually(func() error { return same("watches of "+k.Plural, len(w.Watches().To(k)), n) })
+		}
+	}
+
+	// All of this comes after the standby has started.
+	gadgets, spares := w.Own("Gadget", h.Namespaced).Install(), w.Own("Spare", h.Namespaced).Install()
+	w.Secrets().Create("login", "stringData: {a: b}")
+	fn := w.Function("fn", func(c *h.Call) {
+		w.many(c)
+		if c.XR.Str("spec.ref") != "" {
+			c.Put("spare", spares, "")
+		}
+		c.Status("value: %q", "<"+c.Observed("w0").Str("spec.other")+">")
+	})
+	w.Composition("main", w.xrs, fn.Step("render",
+		fmt.Sprintf("credentials: [{name: db, source: Secret, secretRef: {namespace: %s, name: login}}]", w.ID),
+		fmt.Sprintf("requirements: {requiredResources: [{requirementName: g, apiVersion: %s, kind: Gadget}]}", gadgets.APIVersion)))
+	w.xrs.CreateMany("app", 5, "spec: {count: 2, value: old}")
+	w.start("extra", "spec: {ref: spare}")
+	legacy, claims := w.ClaimXRD("XDB", "DB", h.XRSchema)
+	w.Composition("legacy", legacy, w.Function("none", func(*h.Call) {}).Step("render"))
+	claims.Create("db", "spec: {}")
+	claims.Await("db", h.Ready)
+	w.xrs.AwaitAll(6, h.Synced)
+	awaitWatches(2, w.xrs, w.widgets, gadgets, spares, legacy, claims)
+
+	// It lets go of a kind that nothing composes any more.
+	w.xrs.Patch("extra", "spec: {ref: null}")
+	awaitWatches(0, spares)
+
+	// The dead leader's Lease has yet to expire, and there is work to do. A new
+	// default changes what the cached Widgets read as, with no event.
+	w.Settle()
+	w.Must(leader.Kill())
+	m := w.Meter()
+	w.xrs.Patch("app-0", "spec: {value: new}")
+	w.CRDs().Patch(w.widgets.CRDName(), "spec: {versions: [{name: v1, served: true, storage: true, subresources: {status: {}}, schema: {openAPIV3Schema: %s}}]}",
+		strings.Replace(h.WidgetSchema, "other: {type: string}", "other: {type: string, default: filled}", 1))
+	w.Eventually(func() error { return same("lists of Widgets", len(m.Requests().To(w.widgets).Verb("list")), 1) })
+	w.Settle()
+	w.AtMost(0, m.Writes())
+	w.Must(same("the standby's calls", m.Calls(), 0))
+
+	m = w.Meter()
+	leases.Delete(lease)
+	w.widgets.Await("app-0-w1", value("new"))
+	w.xrs.Await("app-4", statusValue("<filled>"))
+	w.Still()
+	w.AtMost(0, m.Requests().Verb("list"))
+	w.AtMost(0, m.Requests().To(w.widgets).Verb("get"))
+	w.AtMost(2, m.Writes().To(w.widgets))
+	w.AtMost(0, append(m.Writes().To(claims), m.Writes().To(legacy)...))
+	awaitWatches(1, w.xrs, w.widgets, gadgets, legacy, claims)
+	w.Must(w.Core().Stop())
+}
