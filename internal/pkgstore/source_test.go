@@ -44,3 +44,27 @@ func TestEachConcernTakesItsLongestPrefix(t *testing.T) {
 		}
 	}
 }
+
+func TestTheDefaultRegistryIsThatOfV120(t *testing.T) {
+	s := Source{Written: "org/provider:v1"}
+	if err := s.configure(nil, false, ""); err != nil {
+		t.Fatal(err)
+	}
+	if got, want := s.Reference.Name(), "xpkg.crossplane.io/org/provider:v1"; got != want || s.Resolved != s.Written {
+		t.Errorf("%q is pulled as %q and reported as %q, want %q and no change", s.Written, got, s.Resolved, want)
+	}
+}
+
+func TestASignatureThatIsNotCheckedIsReported(t *testing.T) {
+	configs := []pkgv1beta1.ImageConfig{{Spec: spec{MatchImages: []pkgv1beta1.ImageMatch{{Prefix: "a.io/"}}, Verification: &pkgv1beta1.ImageVerification{}}}}
+	for _, tc := range []struct {
+		ref    string
+		verify bool
+		want   int
+	}{{"a.io/p:v1", false, 1}, {"a.io/p:v1", true, 0}, {"b.io/p:v1", false, 0}} {
+		s := Source{Written: tc.ref}
+		if err := s.configure(configs, tc.verify, ""); err != nil || len(s.Unheeded) != tc.want {
+			t.Errorf("%+v: got %q, %v", tc, s.Unheeded, err)
+		}
+	}
+}

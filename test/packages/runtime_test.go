@@ -121,16 +121,16 @@ func TestTakingOverFromV120(t *testing.T) {
 		return fmt.Sprintf("{apiVersion: %s, kind: %s, name: %s, uid: %s, controller: %t, blockOwnerDeletion: true}", k.APIVersion, k.Kind, name, k.Get(name).UID(), controller)
 	}
 
-	w.providers.Temporary(name, "{metadata: {%s}, spec: {package: %q, packagePullPolicy: Always}}", paused, image)
+	w.providers.Temporary(name, "{metadata: {%s}, spec: {package: %q, packagePullPolicy: Always, commonLabels: {team: a}}}", paused, image)
 	w.providers.Patch(name, "status: {currentRevision: %s, currentIdentifier: %q, conditions: [%s]}", rev, image, was)
 	for i, r := range []string{previous, rev} {
-		revisions.Create(r, "{metadata: {%s, labels: {pkg.crossplane.io/package: %s}, ownerReferences: [%s]}, spec: {image: %q, revision: %d, desiredState: %s}}",
+		revisions.Create(r, "{metadata: {%s, labels: {pkg.crossplane.io/package: %s}, ownerReferences: [%s]}, spec: {image: %q, revision: %d, desiredState: %s, commonLabels: {team: a}}}",
 			paused, name, owner(w.providers, name, true), image, i+1, []string{"Inactive", "Active"}[i])
 	}
 	revisions.Patch(rev, "status: {conditions: [%s], objectRefs: [{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, name: %s}]}", was, buckets.CRDName())
 	// The last upgrade was interrupted, so the revision before still controls the CRD.
 	w.CRDs().As("crossplane").Create(buckets.CRDName(), "%s", strings.Replace(crd(buckets), "creationTimestamp: null",
-		"ownerReferences: ["+owner(revisions, previous, true)+", "+owner(w.providers, name, false)+"]", 1))
+		"labels: {team: a}, ownerReferences: ["+owner(revisions, previous, true)+", "+owner(w.providers, name, false)+"]", 1))
 	selector := fmt.Sprintf("{pkg.crossplane.io/provider: from-metadata, pkg.crossplane.io/revision: %s}", rev)
 	w.deployments.As("crossplane").Create(rev, `{metadata: {ownerReferences: [%s]}, spec: {replicas: 1, selector: {matchLabels: %s},
 	  template: {metadata: {labels: %s}, spec: {containers: [{name: package-runtime, image: %q, env: [{name: ESS_TLS_CERTS_DIR, value: old}]}]}}}}`,
@@ -148,7 +148,7 @@ func TestTakingOverFromV120(t *testing.T) {
 	revisions.Await(rev, same(revision), h.Cond("RuntimeHealthy", "True"), h.Cond("RuntimeActive", "True"))
 	w.providers.Await(name, healthy, h.Has("status.currentRevision", rev))
 	w.mrds.Await(buckets.CRDName(), h.Has("spec.state", "Active"), h.Cond("Established", "True"))
-	w.served(buckets, untouched(bucketCRD), controlledBy(rev))
+	w.served(buckets, untouched(bucketCRD), controlledBy(rev), h.Has("metadata.labels.team", "a"))
 	w.services.Await(name, h.Has("spec.selector", deployment.Get("spec.selector.matchLabels")))
 	w.Settle()
 	w.deployments.Expect(rev, untouched(deployment))

@@ -14,6 +14,7 @@ import (
 	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/name"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -44,6 +45,14 @@ func Key(function string) string {
 // IsImage tells an image from a Function's name.
 func IsImage(key string) bool { return strings.Contains(key, "@") }
 
+// Check refuses an image that the CRDs' pattern admits but no registry could have.
+func Check(image string) error {
+	if _, err := name.NewDigest(image); err != nil {
+		return fmt.Errorf("function %q: %w", image, err)
+	}
+	return nil
+}
+
 // ForSteps reports whether a revision runs an image that steps name, and so is
 // not its Function's to activate or delete. One that core did not make is known
 // by the pipelines that own it.
@@ -72,14 +81,15 @@ func KeyOf(r *pkgv1.FunctionRevision) string {
 
 // Target says where to call a revision. It is zero if KeyOf is empty.
 func Target(r *pkgv1.FunctionRevision) xfn.Target {
-	name := KeyOf(r)
-	if name == "" {
+	key := KeyOf(r)
+	if key == "" {
 		return xfn.Target{}
 	}
-	if IsImage(name) {
-		name = r.Name // Several of one Function run at once.
+	t := xfn.Target{Name: key, Package: r.Spec.Package, Endpoint: r.Status.Endpoint}
+	if IsImage(key) {
+		t.Name = r.Name // Several of one Function run at once.
 	}
-	return xfn.Target{Name: name, Package: r.Spec.Package, Endpoint: r.Status.Endpoint}
+	return t
 }
 
 // Obstacle says why a revision that is for steps cannot be called, if so. It
@@ -104,6 +114,8 @@ func Active(ctx context.Context, cache client.Reader, function string) (*pkgv1.F
 	options := []client.ListOption{client.UnsafeDisableDeepCopy}
 	if !IsImage(key) {
 		options = append(options, client.MatchingLabels{pkgv1.LabelParentPackage: key})
+	} else if err := Check(key); err != nil {
+		return nil, err
 	}
 	if err := cache.List(ctx, revisions, options...); err != nil {
 		return nil, fmt.Errorf("cannot list FunctionRevisions: %w", err)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 
@@ -102,6 +103,9 @@ func (d *definitions) sync(ctx context.Context, mrd *definition, lastAgreed any)
 		if err := d.Claimable(ctx, live, mrd.OwnerReferences...); err != nil {
 			return nil, fmt.Errorf("its CRD exists, and %w", err)
 		}
+		// Applying would remove what a package put on the CRD before it had an MRD.
+		want.SetLabels(within(whole.GetLabels(), live.GetLabels()))
+		want.SetAnnotations(within(whole.GetAnnotations(), live.GetAnnotations()))
 	}
 	if live == nil || !matches(live, want) {
 		if err := d.migrator.MakeRoom(ctx, live, want); err != nil {
@@ -135,6 +139,15 @@ func crdFor(mrd *unstructured.Unstructured) *unstructured.Unstructured {
 	}
 	crd.SetOwnerReferences(owners)
 	return crd
+}
+
+// within returns the entries of m whose keys other has too, or nil.
+func within(m, other map[string]string) map[string]string {
+	maps.DeleteFunc(m, func(key, _ string) bool { _, ok := other[key]; return !ok })
+	if len(m) == 0 {
+		return nil
+	}
+	return m
 }
 
 func matches(live, want *unstructured.Unstructured) bool {

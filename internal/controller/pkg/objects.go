@@ -3,6 +3,7 @@ package pkg
 import (
 	"cmp"
 	"encoding/base64"
+	"maps"
 	"slices"
 	"strings"
 
@@ -163,5 +164,10 @@ func inherit(want, live *unstructured.Unstructured) {
 	want.SetAnnotations(annotations)
 	if want.GroupVersionKind() == mrdKind && activeMRD(live) {
 		child(want.Object, "spec")["state"] = "Active"
+	}
+	// Crossplane v1.20's CRD stored this default. Removing it would make a revision.
+	const storeRef = "publishConnectionDetailsWithStoreConfigRef"
+	if spec, stored := child(want.Object, "spec"), child(child(live.Object, "spec"), storeRef); want.GroupVersionKind() == compositionKind && spec[storeRef] == nil && stored["name"] == "default" {
+		spec[storeRef] = maps.Clone(stored)
 	}
 }

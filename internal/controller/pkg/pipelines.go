@@ -84,7 +84,7 @@ func imagesIn(o runtime.Object) (images []string) {
 	for _, step := range steps {
 		images = append(images, fnref.Key(step.Function))
 	}
-	return slices.DeleteFunc(images, func(key string) bool { return !fnref.IsImage(key) })
+	return slices.DeleteFunc(images, func(key string) bool { return key == "" || fnref.Check(key) != nil })
 }
 
 func functionsIn(o client.Object) (names []string) {

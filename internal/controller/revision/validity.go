@@ -10,7 +10,6 @@ import (
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	pkgmetav1 "github.com/crossplane/crossplane/apis/v2/pkg/meta/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/name"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
@@ -68,8 +67,8 @@ func checkSpec(spec *v1.CompositionRevisionSpec) error {
 
 func checkStep(step xpv1.PipelineStep) error {
 	if step.Function != "" {
-		if _, err := name.NewDigest(step.Function); err != nil {
-			return fmt.Errorf("function: %w", err)
+		if err := fnref.Check(step.Function); err != nil {
+			return err
 		}
 	} else if step.FunctionRef == nil || step.FunctionRef.Name == "" {
 		return errors.New("functionRef.name is empty")

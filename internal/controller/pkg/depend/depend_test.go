@@ -34,6 +34,15 @@ func says(err error, want string) bool {
 	return (err == nil) == (want == "") && strings.Contains(fmt.Sprint(err), want)
 }
 
+func TestAKindOfAnotherGroupIsNotOurs(t *testing.T) {
+	for apiVersion, want := range map[string]string{"pkg.crossplane.io/v1": "Provider", "example.org/v1": "Provider.example.org"} {
+		e, err := NewEntry("a", "Configuration", "a:v1", []pkgmetav1.Dependency{{APIVersion: &apiVersion, Kind: new("Provider"), Package: new("b"), Version: "*"}})
+		if wants, _ := (Graph{e}).Wants(false); err != nil || len(wants) != 1 || wants[0].Kind != want {
+			t.Errorf("%s: got %+v and %v, want one %s", apiVersion, wants, err, want)
+		}
+	}
+}
+
 func TestCheck(t *testing.T) {
 	for name, tc := range map[string]struct {
 		lock []string
