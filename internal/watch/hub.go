@@ -29,6 +29,7 @@ type Key struct {
 
 // A Hub owns the informers. Each runs from its first user to its last.
 type Hub struct {
+	rest      *rest.RESTClient
 	dynamic   dynamic.Interface
 	metadata  metadata.Interface
 	discovery *discovery.DiscoveryClient
@@ -48,9 +49,10 @@ func NewHub(cfg *rest.Config, namespace string, log logr.Logger) (*Hub, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot create an HTTP client: %w", err)
 	}
-	if h.dynamic, err = dynamic.NewForConfigAndClient(cfg, client); err != nil {
+	if h.rest, err = newRESTClient(cfg, client); err != nil {
 		return nil, fmt.Errorf("cannot create a dynamic client: %w", err)
 	}
+	h.dynamic = dynamic.New(h.rest)
 	if h.metadata, err = metadata.NewForConfigAndClient(cfg, client); err != nil {
 		return nil, fmt.Errorf("cannot create a metadata client: %w", err)
 	}
@@ -77,15 +79,15 @@ func (h *Hub) Listen(key Key, fn func(Event)) (inf *Informer, stop func()) {
 	}
 	inf.mu.Lock()
 	inf.listeners[&fn] = struct{}{}
-	existing := make([]Event, 0, len(inf.entries))
+	existing, only := make([]delivery, 0, len(inf.entries)), []func(Event){fn}
 	for name, e := range inf.entries {
 		if !e.gone {
-			existing = append(existing, Event{Name: name, New: e.body, Generation: e.generation, Initial: true})
+			existing = append(existing, delivery{event: Event{Name: name, Generation: e.generation, Initial: true}, after: e.body, listeners: only})
 		}
 	}
 	inf.mu.Unlock()
-	for _, e := range existing {
-		fn(e)
+	for _, d := range existing {
+		inf.send(d)
 	}
 	return inf, sync.OnceFunc(func() {
 		inf.mu.Lock()

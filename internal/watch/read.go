@@ -21,12 +21,13 @@ type selection struct{ namespace, labels string }
 
 // Cached returns an object without asking the API server, or nil.
 func (inf *Informer) Cached(name types.NamespacedName) *unstructured.Unstructured {
+	var b *body
 	inf.mu.Lock()
-	defer inf.mu.Unlock()
 	if e := inf.entries[name]; e != nil && !e.gone {
-		return e.body
+		b = e.body
 	}
-	return nil
+	inf.mu.Unlock()
+	return b.open(inf.key.GVK)
 }
 
 // Names returns the names of the cached objects, in no order.
@@ -97,7 +98,7 @@ func (inf *Informer) list(ctx context.Context, sel selection) ([]*unstructured.U
 		case e.body == nil:
 			unread = append(unread, name)
 		default:
-			found = append(found, e.body)
+			found = append(found, e.body.open(inf.key.GVK))
 		}
 	}
 	inf.mu.Unlock()

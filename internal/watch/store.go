@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"reflect"
@@ -35,7 +36,7 @@ type Event struct {
 }
 
 type entry struct {
-	body       *unstructured.Unstructured
+	body       *body
 	labels     labels.Set // Lazy informers only.
 	version    uint64
 	generation int64
@@ -71,7 +72,12 @@ func NameOf(o metav1.Object) types.NamespacedName {
 
 func (inf *Informer) newEntry(o metav1.Object) *entry {
 	e := &entry{version: Version(o), generation: o.GetGeneration()}
-	e.body, _ = o.(*unstructured.Unstructured)
+	switch o := o.(type) {
+	case *unstructured.Unstructured:
+		e.body = &body{held: o}
+	case *encoded:
+		e.body = &body{json: o.json}
+	}
 	if inf.key.Lazy {
 		e.labels = o.GetLabels()
 	}
@@ -97,7 +103,7 @@ func (inf *Informer) Record(o *unstructured.Unstructured) {
 	case old != nil && old.version == e.version && !old.gone:
 		// A new schema changes a body but not its version. Keeping the old one
 		// lets the next list find the difference, and tell the other readers.
-		old.body = cmp.Or(old.body, o)
+		old.body = cmp.Or(old.body, e.body)
 	case e.version > inf.position && (old == nil || e.version > old.version):
 		if old != nil && inf.key.Lazy {
 			e.passed = append(old.passed, old.labels)
@@ -114,9 +120,10 @@ type store struct{ inf *Informer }
 // A delivery is an event and its audience. It is sent once the informer's lock
 // is released, because subscribers take that lock while they hold their own.
 type delivery struct {
-	event       Event
-	listeners   []func(Event)
-	subscribers []*Subscriber
+	event         Event
+	before, after *body
+	listeners     []func(Event)
+	subscribers   []*Subscriber
 }
 
 func (s store) Add(obj any) error    { return s.change(obj, false) }
@@ -209,7 +216,7 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 			report(name, old, e, false)
 		case inf.key.Lazy:
 			e.body = old.body
-		case !reflect.DeepEqual(old.body, e.body):
+		case !bytes.Equal(old.body.json, e.body.json) && !reflect.DeepEqual(old.body.open(inf.key.GVK), e.body.open(inf.key.GVK)):
 			report(name, old, e, false)
 		}
 	}
@@ -221,10 +228,10 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 func (inf *Informer) address(name types.NamespacedName, old, e *entry, deleted bool) delivery {
 	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version, informer: inf}}
 	if old != nil {
-		d.event.Old = old.body
+		d.before = old.body
 	}
 	if !deleted {
-		d.event.New = e.body
+		d.after = e.body
 	}
 	for fn := range inf.listeners {
 		d.listeners = append(d.listeners, *fn)
@@ -245,11 +252,18 @@ func (inf *Informer) matches(sel selection, name types.NamespacedName, l labels.
 	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(l)
 }
 
+// send decodes nothing for an event that is only the echo of a write.
 func (inf *Informer) send(d delivery) {
-	for _, fn := range d.listeners {
-		fn(d.event)
-	}
+	audience := d.listeners
 	for _, s := range d.subscribers {
-		s.deliver(d.event)
+		if s.note(d.event) {
+			audience = append(audience, s.wake)
+		}
+	}
+	if len(audience) > 0 {
+		d.event.Old, d.event.New = d.before.open(inf.key.GVK), d.after.open(inf.key.GVK)
+	}
+	for _, fn := range audience {
+		fn(d.event)
 	}
 }

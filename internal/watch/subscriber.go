@@ -102,20 +102,18 @@ func (s *Subscriber) IsNews(e Event) bool {
 	return s.news(object{e.informer, e.Name}, change{e.version, e.Deleted})
 }
 
-func (s *Subscriber) deliver(e Event) {
+// note takes in an event, and reports whether to wake the subscriber.
+func (s *Subscriber) note(e Event) bool {
 	o, c := object{e.informer, e.Name}, change{e.version, e.Deleted}
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.pending == nil {
 		s.pending = map[object]change{}
 	}
 	// A change that cannot be ordered must outlast a later echo.
 	s.forced = s.forced || c.version == 0
 	s.pending[o] = c
-	news := s.news(o, c)
-	s.mu.Unlock()
-	if news {
-		s.wake(e)
-	}
+	return s.news(o, c)
 }
 
 func (s *Subscriber) force() {
@@ -192,13 +190,43 @@ func (s *Subscriber) read(inf *Informer, name types.NamespacedName, get func(typ
 // List returns the objects of a lazy informer that have the given labels,
 // ordered by namespace and name, and depends on every present or future match.
 func (s *Subscriber) List(ctx context.Context, inf *Informer, namespace string, match map[string]string) ([]*unstructured.Unstructured, error) {
-	namespace, err := inf.scope(namespace)
+	sel, err := s.depend(inf, namespace, match)
 	if err != nil {
 		return nil, err
 	}
+	found, err := inf.list(ctx, sel)
+	for _, o := range found {
+		s.saw(object{inf, NameOf(o)}, o)
+	}
+	return found, err
+}
+
+// Versions is List without the bodies, so it makes no request, and every event
+// of a match is news. The versions hold every change up to position.
+func (s *Subscriber) Versions(inf *Informer, namespace string, match map[string]string) (versions map[types.NamespacedName]uint64, position uint64, err error) {
+	sel, err := s.depend(inf, namespace, match)
+	if err != nil {
+		return nil, 0, err
+	}
+	versions = map[types.NamespacedName]uint64{}
+	inf.mu.Lock()
+	defer inf.mu.Unlock()
+	for name, e := range inf.entries {
+		if !e.gone && inf.matches(sel, name, e.labels) {
+			versions[name] = e.version
+		}
+	}
+	return versions, inf.position, nil
+}
+
+func (s *Subscriber) depend(inf *Informer, namespace string, match map[string]string) (selection, error) {
+	namespace, err := inf.scope(namespace)
+	if err != nil {
+		return selection{}, err
+	}
 	selector, err := labels.ValidatedSelectorFromSet(match)
 	if err != nil {
-		return nil, fmt.Errorf("invalid labels: %w", err)
+		return selection{}, fmt.Errorf("invalid labels: %w", err)
 	}
 	in := interest{inf, selection{namespace, selector.String()}}
 	s.mu.Lock()
@@ -208,12 +236,7 @@ func (s *Subscriber) List(ctx context.Context, inf *Informer, namespace string, 
 	inf.selectors[in.sel] = selector
 	inf.mu.Unlock()
 	s.mu.Unlock()
-
-	found, err := inf.list(ctx, in.sel)
-	for _, o := range found {
-		s.saw(object{inf, NameOf(o)}, o)
-	}
-	return found, err
+	return in.sel, nil
 }
 
 func (inf *Informer) scope(namespace string) (string, error) {

@@ -1,0 +1,121 @@
+package watch
+
+import (
+	"bytes"
+	"fmt"
+	"strconv"
+	"sync"
+	"weak"
+
+	"github.com/go-json-experiment/json/jsontext"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+)
+
+// A body is one state of an object. What a watch delivers is kept as JSON,
+// which takes a fifth of the memory of maps and which the garbage collector
+// need not scan.
+type body struct {
+	// held is set, and json is not, if the object came from a read or a write.
+	held *unstructured.Unstructured
+	json []byte
+
+	mu sync.Mutex
+	// decoded serves a burst of reads, and lasts until the next collection.
+	decoded weak.Pointer[unstructured.Unstructured]
+}
+
+// open returns the object, which is of the given kind. No body gives no object.
+func (b *body) open(gvk schema.GroupVersionKind) *unstructured.Unstructured {
+	if b == nil {
+		return nil
+	}
+	if b.held != nil {
+		return b.held
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if o := b.decoded.Value(); o != nil {
+		return o
+	}
+	object, err := decodeObject(b.json)
+	if err != nil {
+		panic(fmt.Sprintf("JSON that was checked on arrival does not decode: %v", err))
+	}
+	o := &unstructured.Unstructured{Object: object}
+	// The items of a built-in kind's list do not name their kind.
+	if object["kind"] == nil {
+		o.SetGroupVersionKind(gvk)
+	}
+	b.decoded = weak.Make(o)
+	return o
+}
+
+// lenient skips checks that cost time, and that the API server has made.
+var lenient = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
+
+var decoders = sync.Pool{New: func() any { return new(jsontext.Decoder) }}
+
+// decodeObject gives what apimachinery's decoder gives, in a single scan.
+func decodeObject(data []byte) (map[string]any, error) {
+	d, _ := decoders.Get().(*jsontext.Decoder)
+	defer decoders.Put(d)
+	// A Decoder reads a Buffer in place.
+	d.Reset(bytes.NewBuffer(data), lenient...)
+	v, err := decodeValue(d)
+	object, ok := v.(map[string]any)
+	if err == nil && !ok {
+		err = fmt.Errorf("found a %T where an object was expected", v)
+	}
+	return object, err
+}
+
+func decodeValue(d *jsontext.Decoder) (any, error) {
+	t, err := d.ReadToken()
+	if err != nil {
+		return nil, err
+	}
+	switch t.Kind() {
+	case '{':
+		return decodeFields(d)
+	case '[':
+		return decodeItems(d)
+	case '"':
+		return t.String(), nil
+	case '0':
+		if i, err := strconv.ParseInt(t.String(), 10, 64); err == nil {
+			return i, nil
+		}
+		return t.Float(), nil
+	case 't', 'f':
+		return t.Bool(), nil
+	}
+	return nil, nil
+}
+
+func decodeFields(d *jsontext.Decoder) (map[string]any, error) {
+	fields := map[string]any{}
+	for {
+		t, err := d.ReadToken()
+		if err != nil || t.Kind() == '}' {
+			return fields, err
+		}
+		name := t.String()
+		if fields[name], err = decodeValue(d); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func decodeItems(d *jsontext.Decoder) ([]any, error) {
+	items := []any{}
+	for d.PeekKind() != ']' {
+		item, err := decodeValue(d)
+		if err != nil {
+			return nil, err
+		}
+		items = append(items, item)
+	}
+	_, err := d.ReadToken()
+	return items, err
+}
