@@ -96,7 +96,7 @@ func (c *Clients) invoke(ctx context.Context, cn *conn, beta bool, req *fnv1.Run
 	}
 	rsp := &fnv1.RunFunctionResponse{}
 	done := c.Metrics.begin(cn.target, method)
-	err := cn.Invoke(ctx, method, req, rsp, grpc.MaxCallRecvMsgSize(c.MaxMessageSize), grpc.MaxCallSendMsgSize(c.MaxMessageSize))
+	err := cn.Invoke(ctx, method, req, rsp, grpc.ForceCodecV2(codec), grpc.MaxCallRecvMsgSize(c.MaxMessageSize), grpc.MaxCallSendMsgSize(c.MaxMessageSize))
 	done(rsp, err)
 	return rsp, err
 }

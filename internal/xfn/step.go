@@ -164,7 +164,7 @@ func fetch(ctx context.Context, src Source, sel *fnv1.ResourceSelector) (*fnv1.R
 }
 
 func newMeta(req *fnv1.RunFunctionRequest) (*fnv1.RequestMeta, error) {
-	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(req)
+	encoded, err := encodeRequest(req)
 	if err != nil {
 		return nil, fmt.Errorf("cannot encode the request: %w", err)
 	}

@@ -1,0 +1,157 @@
+package xfn
+
+import (
+	"encoding/binary"
+	"errors"
+	"maps"
+	"math"
+	"slices"
+	"unicode/utf8"
+
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	"google.golang.org/grpc/encoding"
+	grpcproto "google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/structpb"
+)
+
+// encodeRequest returns a request's deterministic encoding. The protobuf
+// library walks a Struct by reflection, which would take a fifth of core's CPU,
+// so the observed and desired states are written here and the rest is left to it.
+func encodeRequest(req *fnv1.RunFunctionRequest) ([]byte, error) {
+	e := &encoder{buf: make([]byte, 0, 16<<10)}
+	e.message(&fnv1.RunFunctionRequest{Meta: req.GetMeta()})
+	e.state(2, req.GetObserved())
+	e.state(3, req.GetDesired())
+	e.rest(req, 3)
+	return e.buf, e.err
+}
+
+// A requestCodec is gRPC's own, but for how it encodes a request.
+type requestCodec struct{ encoding.CodecV2 }
+
+var codec = requestCodec{encoding.GetCodecV2(grpcproto.Name)}
+
+// Name is empty, which keeps the content type plain application/grpc.
+func (requestCodec) Name() string { return "" }
+
+func (c requestCodec) Marshal(v any) (mem.BufferSlice, error) {
+	req, ok := v.(*fnv1.RunFunctionRequest)
+	if !ok {
+		return c.CodecV2.Marshal(v)
+	}
+	data, err := encodeRequest(req)
+	return mem.BufferSlice{mem.SliceBuffer(data)}, err
+}
+
+type encoder struct {
+	buf []byte
+	err error
+}
+
+func (e *encoder) message(m proto.Message) {
+	if e.err == nil {
+		e.buf, e.err = proto.MarshalOptions{Deterministic: true}.MarshalAppend(e.buf, m)
+	}
+}
+
+// rest writes the fields of m that follow the one numbered last, and those that
+// a newer function has added.
+func (e *encoder) rest(m proto.Message, last protowire.Number) {
+	from := m.ProtoReflect()
+	to, fields := from.New(), from.Descriptor().Fields()
+	for i := range fields.Len() {
+		if f := fields.Get(i); f.Number() > last && from.Has(f) {
+			to.Set(f, from.Get(f))
+		}
+	}
+	to.SetUnknown(from.GetUnknown())
+	e.message(to.Interface())
+}
+
+// nested writes a field whose length is known only once it has been written.
+func (e *encoder) nested(field protowire.Number, write func()) {
+	e.buf = append(protowire.AppendTag(e.buf, field, protowire.BytesType), 0)
+	start := len(e.buf)
+	write()
+	var scratch [binary.MaxVarintLen64]byte
+	length := protowire.AppendVarint(scratch[:0], uint64(len(e.buf)-start))
+	e.buf[start-1] = length[0]
+	e.buf = slices.Insert(e.buf, start, length[1:]...)
+}
+
+func (e *encoder) text(field protowire.Number, s string) {
+	if !utf8.ValidString(s) {
+		e.err = errors.New("a string is not valid UTF-8")
+	}
+	e.buf = protowire.AppendString(protowire.AppendTag(e.buf, field, protowire.BytesType), s)
+}
+
+func (e *encoder) varint(field protowire.Number, v uint64) {
+	e.buf = protowire.AppendVarint(protowire.AppendTag(e.buf, field, protowire.VarintType), v)
+}
+
+func entries[V any](e *encoder, field protowire.Number, m map[string]V, write func(*encoder, protowire.Number, V)) {
+	if len(m) == 0 {
+		return
+	}
+	keys := slices.AppendSeq(make([]string, 0, len(m)), maps.Keys(m))
+	slices.Sort(keys)
+	for _, key := range keys {
+		e.nested(field, func() {
+			e.text(1, key)
+			write(e, 2, m[key])
+		})
+	}
+}
+
+func (e *encoder) state(field protowire.Number, s *fnv1.State) {
+	if s == nil {
+		return
+	}
+	e.nested(field, func() {
+		if xr := s.GetComposite(); xr != nil {
+			e.resource(1, xr)
+		}
+		entries(e, 2, s.GetResources(), (*encoder).resource)
+		e.rest(s, 2)
+	})
+}
+
+func (e *encoder) resource(field protowire.Number, r *fnv1.Resource) {
+	e.nested(field, func() {
+		if object := r.GetResource(); object != nil {
+			e.object(1, object)
+		}
+		e.rest(r, 1)
+	})
+}
+
+func (e *encoder) object(field protowire.Number, s *structpb.Struct) {
+	e.nested(field, func() { entries(e, 1, s.GetFields(), (*encoder).value) })
+}
+
+func (e *encoder) value(field protowire.Number, v *structpb.Value) {
+	e.nested(field, func() {
+		switch v := v.GetKind().(type) {
+		case *structpb.Value_NullValue:
+			e.varint(1, 0)
+		case *structpb.Value_NumberValue:
+			e.buf = protowire.AppendFixed64(protowire.AppendTag(e.buf, 2, protowire.Fixed64Type), math.Float64bits(v.NumberValue))
+		case *structpb.Value_StringValue:
+			e.text(3, v.StringValue)
+		case *structpb.Value_BoolValue:
+			e.varint(4, protowire.EncodeBool(v.BoolValue))
+		case *structpb.Value_StructValue:
+			e.object(5, v.StructValue)
+		case *structpb.Value_ListValue:
+			e.nested(6, func() {
+				for _, item := range v.ListValue.GetValues() {
+					e.value(1, item)
+				}
+			})
+		}
+	})
+}
