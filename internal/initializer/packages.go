@@ -3,17 +3,13 @@ package initializer
 import (
 	"cmp"
 	"context"
-	"crypto/x509"
 	"fmt"
-	"time"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xpkg"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/name"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
-	"github.com/stillplane/stillplane/internal/certs"
 	"github.com/stillplane/stillplane/internal/pkgstore"
 )
 
@@ -63,10 +59,4 @@ func (p *pass) installPackage(ctx context.Context, pkg Package) error {
 		return err
 	}
 	return p.writeCustom(ctx, Update, existing, pkg.Reference)
-}
-
-// PackageCertificate returns new data for a package's TLS Secret, or nil.
-func PackageCertificate(ca, leaf map[string][]byte, dnsNames []string, usage x509.ExtKeyUsage) (map[string][]byte, error) {
-	r, err := certs.Renew(&corev1.Secret{Data: ca}, &corev1.Secret{Data: leaf}, dnsNames, usage, time.Now())
-	return r.Data, err
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	pkgv1beta1 "github.com/crossplane/crossplane/apis/v2/pkg/v1beta1"
@@ -15,11 +16,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/stillplane/stillplane/internal/certs"
 	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
 	"github.com/stillplane/stillplane/internal/controller/steady"
-	"github.com/stillplane/stillplane/internal/initializer"
 )
 
 // caSecret is the one that Crossplane signs packages' certificates with,
@@ -116,32 +118,36 @@ func (p *pass) certify(ctx context.Context, service string) error {
 	if err != nil {
 		return err
 	}
-	var clientCert []byte
+	caller := &corev1.Secret{}
 	if !w.Function {
-		if clientCert, err = p.certificate(ctx, ca, w.ClientSecret, []string{p.rev.GetName()}, x509.ExtKeyUsageClientAuth); err != nil {
+		if caller, err = p.certificate(ctx, ca, w.ClientSecret, []string{p.rev.GetName()}, x509.ExtKeyUsageClientAuth); err != nil {
 			return err
 		}
-		p.webhooks = webhookTarget{Service: service, Port: workload.Port, CABundle: server}
+		p.webhooks = webhookTarget{Service: service, Port: workload.Port, CABundle: certs.Bundle(server)}
 	}
-	p.certificates = steady.Digest(server, clientCert)
+	// Not the bundle, so that a renewal restarts the pods once, at the changeover.
+	p.certificates = steady.Digest(server.Data[corev1.TLSCertKey], caller.Data[corev1.TLSCertKey])
 	return nil
 }
 
-// certificate makes sure of a TLS Secret, and returns its tls.crt.
-func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, hosts []string, usage x509.ExtKeyUsage) ([]byte, error) {
+// certificate makes sure of a TLS Secret, and of a pass when that is due for renewal.
+func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, hosts []string, usage x509.ExtKeyUsage) (*corev1.Secret, error) {
 	secret, err := p.secret(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	data, err := initializer.PackageCertificate(ca.Data, secret.Data, hosts, usage)
+	renewal, err := certs.Renew(ca, secret, hosts, usage, time.Now())
 	if err != nil {
 		return nil, fmt.Errorf("cannot issue the certificate in Secret %q: %w", name, err)
+	}
+	if !renewal.Due.IsZero() {
+		p.queue.AddAfter(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(p.rev)}, max(time.Until(renewal.Due), time.Second))
 	}
 	// One that cert-manager, say, controls is used as it is.
 	ours := p.Claimable(ctx, secret, p.self) == nil
 	change := func(s *corev1.Secret) {
-		if data != nil {
-			s.Data = data
+		if renewal.Data != nil {
+			s.Data = renewal.Data
 		}
 		if ours && !metav1.IsControlledBy(s, p.rev) {
 			s.OwnerReferences = own(slices.DeleteFunc(s.OwnerReferences, isController), p.self)
@@ -159,7 +165,7 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 	if len(secret.Data[corev1.TLSCertKey]) == 0 {
 		return nil, steady.Await(fmt.Errorf("there is no tls.crt in Secret %q", name))
 	}
-	return secret.Data[corev1.TLSCertKey], nil
+	return secret, nil
 }
 
 // secret returns a Secret in core's namespace, or an empty one. Only their
