@@ -7,6 +7,7 @@ import (
 
 	ctrl "sigs.k8s.io/controller-runtime"
 
+	"github.com/stillplane/stillplane/internal/controller/ops"
 	"github.com/stillplane/stillplane/internal/controller/revision"
 	"github.com/stillplane/stillplane/internal/controller/usage"
 	"github.com/stillplane/stillplane/internal/watch"
@@ -58,8 +59,14 @@ func Setup(mgr ctrl.Manager, o Options) error {
 	if err != nil {
 		return err
 	}
-	if _, err := setupComposition(mgr, hub, o); err != nil {
+	engine, err := setupComposition(mgr, hub, o)
+	if err != nil {
 		return err
+	}
+	if o.Operations {
+		if err := ops.Setup(mgr, engine); err != nil {
+			return err
+		}
 	}
 	if o.Usages {
 		if err := usage.Setup(mgr, hub, usage.Options{RestrictNamespacedEvents: o.RestrictNamespacedEvents, WatchNamespace: o.WatchNamespace}); err != nil {

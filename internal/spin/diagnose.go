@@ -165,11 +165,8 @@ func (r reading) suspicions(now time.Time) []Cause {
 
 func (r reading) evidence(h *history, cause Cause, now time.Time, window time.Duration) Evidence {
 	since := now.Add(-window)
-	unexplained, explained := h.deltas.since(since)
-	e := Evidence{
-		Cause: string(cause), Managers: r.rivals(), Histogram: unexplained[:], Explained: explained[:],
-		Rate: float64(unexplained.AtLeast(1)+explained.AtLeast(1)) / window.Minutes(), Changes: r.changes.count(since),
-	}
+	e := h.deltas.evidence(cause, now, window)
+	e.Managers, e.Changes = r.rivals(), r.changes.count(since)
 	_, e.RoundTrips = r.values.visits(since, r.Want)
 	switch {
 	case cause == Fight && r.restores:
@@ -180,6 +177,15 @@ func (r reading) evidence(h *history, cause Cause, now time.Time, window time.Du
 		e.Streak = r.returns
 	}
 	return e
+}
+
+// evidence starts a case with the generation deltas of the last span.
+func (w window) evidence(cause Cause, now time.Time, span time.Duration) Evidence {
+	unexplained, explained := w.since(now.Add(-span))
+	return Evidence{
+		Cause: string(cause), Histogram: unexplained[:], Explained: explained[:],
+		Rate: float64(unexplained.AtLeast(1)+explained.AtLeast(1)) / span.Minutes(),
+	}
 }
 
 // rivals are the other managers of the field. Our repair erases their names

@@ -101,15 +101,19 @@ func diagnosis(f finding, managers []string, step string) (problem, fix string) 
 	return fight(f, managers)
 }
 
-func fight(f finding, managers []string) (problem, fix string) {
-	rival := "something that leaves no field manager"
-	if len(managers) > 0 {
-		quoted := make([]string, len(managers))
-		for i, m := range managers {
-			quoted[i] = strconv.Quote(m)
-		}
-		rival = "field manager " + list(quoted, 0)
+func rivalOf(managers []string) string {
+	if len(managers) == 0 {
+		return "something that leaves no field manager"
 	}
+	quoted := make([]string, len(managers))
+	for i, m := range managers {
+		quoted[i] = strconv.Quote(m)
+	}
+	return "field manager " + list(quoted, 0)
+}
+
+func fight(f finding, managers []string) (problem, fix string) {
+	rival := rivalOf(managers)
 	switch {
 	case f.Path == PathExistence:
 		return "something keeps deleting it", "stop what deletes it, or stop composing it once it has served"

@@ -34,12 +34,12 @@ type pairMetrics struct {
 	kind  *metrics.Controller
 	leave func()
 
-	xrs                    prometheus.Gauge
-	passes, writes         *prometheus.CounterVec
-	repairs                prometheus.Counter
-	deltas                 *prometheus.HistogramVec
-	episodes, heldWrites   *prometheus.CounterVec
-	spinning, watchedKinds *prometheus.GaugeVec
+	xrs            prometheus.Gauge
+	passes, writes *prometheus.CounterVec
+	repairs        prometheus.Counter
+	deltas         *prometheus.HistogramVec
+	spin           metrics.Spin
+	watchedKinds   *prometheus.GaugeVec
 
 	mu sync.Mutex
 	// users counts the XRs that watch each kind.
@@ -55,15 +55,12 @@ func (k *Kind) newPairMetrics(composition string, depth func() int) *pairMetrics
 		bounds = append(bounds, float64(floor-1))
 	}
 	return &pairMetrics{
-		kind: k.metrics, leave: f.Remove, users: map[schema.GroupKind]int{},
+		kind: k.metrics, leave: f.Remove, spin: f.Spin(), users: map[schema.GroupKind]int{},
 		xrs:          f.Gauges("stillplane_pair_xrs", "XRs that use the Composition.").WithLabelValues(),
 		watchedKinds: f.Gauges("stillplane_pair_watches", "1 for each kind that the pair's XRs compose or require.", "kind"),
 		passes:       f.Counters("stillplane_passes_total", "Passes over XRs.", "result"),
 		writes:       f.Counters("stillplane_writes_total", "Writes to composed resources, sent or skipped.", "result"),
 		repairs:      f.Counters("stillplane_audit_repairs_total", "Writes that only an audit found to be needed.").WithLabelValues(),
-		episodes:     f.Counters("stillplane_spin_episodes_total", "Episodes of spin that have begun.", "cause"),
-		spinning:     f.Gauges("stillplane_spin_active", "Episodes of spin under way.", "cause"),
-		heldWrites:   f.Counters("stillplane_held_writes_total", "Times that damping kept a write back.", "cause"),
 		deltas: f.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "stillplane_generation_delta", Help: "How far an object's generation moved from one pass to the next.", Buckets: bounds,
 		}, []string{"explained"}),
@@ -85,10 +82,10 @@ func (p *pairMetrics) passed(result string, took time.Duration) {
 
 func (p *pairMetrics) wrote(result string) { p.writes.WithLabelValues(result).Inc() }
 
-func (p *pairMetrics) began(cause spin.Cause) { p.episodes.WithLabelValues(string(cause)).Inc() }
+func (p *pairMetrics) began(cause spin.Cause) { p.spin.Episodes.WithLabelValues(string(cause)).Inc() }
 
 func (p *pairMetrics) held(cause spin.Cause) {
-	p.heldWrites.WithLabelValues(string(cause)).Inc()
+	p.spin.Held.WithLabelValues(string(cause)).Inc()
 	p.kind.Dropped.Inc()
 }
 
@@ -117,7 +114,7 @@ func (g gauges) add(by int) {
 		return
 	}
 	for _, e := range g.episodes {
-		p.spinning.WithLabelValues(string(e.Cause)).Add(float64(by))
+		p.spin.Active.WithLabelValues(string(e.Cause)).Add(float64(by))
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
