@@ -1,0 +1,178 @@
+package soak
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"time"
+
+	h "github.com/stillplane/stillplane/test/harness"
+)
+
+var faults = []step{
+	{name: "delay watches", cards: 4, do: (*storm).lag},
+	{name: "cut watches", cards: 4, do: (*storm).cut},
+	{name: "drop requests", cards: 2, do: (*storm).block},
+	{name: "close the registry", cards: 1, do: (*storm).closeRegistry},
+
+	{name: "fail function calls", cards: 1, do: func(s *storm) { s.sicken(failing) }},
+	{name: "answer with fatal results", cards: 1, do: func(s *storm) { s.sicken(fatal) }},
+	{name: "hang function calls", cards: 2, do: func(s *storm) { s.sicken(hanging) }},
+	{name: "crash the function", cards: 1, do: func(s *storm) { s.sicken(crashed) }},
+
+	{name: "kill core", cards: 2, do: (*storm).killCore, restarts: func(p plan) bool { return p.replicas == 1 && !p.spareCore }},
+	{name: "kill the leader", cards: 1, do: func(s *storm) { s.failOver(true) }, restarts: func(p plan) bool { return p.replicas == 2 && !p.spareCore }},
+	{name: "stop the leader", cards: 1, do: func(s *storm) { s.failOver(false) }, restarts: func(p plan) bool { return p.replicas == 2 && !p.spareCore }},
+	{name: "restart the API server", cards: 1, do: (*storm).restartAPIServer, restarts: func(p plan) bool { return !p.spareAPIServer }},
+}
+
+// target picks a text that the paths of some of core's requests have.
+func (s *storm) target(more ...string) string {
+	target := pick(s, append(more, "/apps", "/widgets", "databases", "/sites", "/configmaps", "/secrets", "/compositions", "revisions", "definitions"))
+	s.say("%q", target)
+	return target
+}
+
+func (s *storm) lag() {
+	target, by := s.target("", "/widgets"), s.upTo(s.plan.fault/2)
+	s.say("by %s", by)
+	s.during(func() { s.Proxy().Lag(target, by) }, func() { s.Proxy().Heal(target) })
+}
+
+func (s *storm) cut() {
+	target := s.target("")
+	s.later("cut", func() error {
+		s.Proxy().Cut(target)
+		return nil
+	})
+}
+
+func (s *storm) block() {
+	target := s.target()
+	s.during(func() { s.Proxy().Block(target) }, func() { s.Proxy().Heal(target) })
+}
+
+func (s *storm) closeRegistry() {
+	s.during(func() {
+		s.registry.Fail(func(w http.ResponseWriter, _ *http.Request) bool {
+			w.WriteHeader(http.StatusServiceUnavailable)
+			return true
+		})
+	}, func() { s.registry.Fail(nil) })
+}
+
+func (s *storm) sicken(with ailment) {
+	s.during(func() { s.pods.set(with) }, func() { s.pods.set(healthy) })
+}
+
+func (s *storm) restartAPIServer() {
+	s.later("api", func() error {
+		s.RestartAPIServer()
+		return nil
+	})
+}
+
+// A replica is a core, and whether it is meant to be running.
+type replica struct {
+	*h.Core
+	up    bool
+	flags string
+}
+
+func (s *storm) flags() string {
+	return fmt.Sprintf("--sync-interval=%s --leader-election=%t", s.plan.audit, s.plan.replicas > 1)
+}
+
+// start fails if the API server is out of reach. It is then tried again, as a
+// kubelet would.
+func (s *storm) start(r *replica) error {
+	if r.flags = s.flags(); r.Core == nil {
+		r.Core, r.up = s.SecondCore(strings.Fields(r.flags)...), true
+		return nil
+	}
+	err := r.Start(s.T.Context(), strings.Fields(r.flags)...)
+	if r.up = err == nil; err != nil {
+		s.note("core did not start: %v", err)
+	}
+	return err
+}
+
+func (s *storm) stop(r *replica, kill bool) {
+	s.checkRepairs()
+	if r.up = false; kill {
+		s.Must(r.Kill())
+	} else {
+		s.must("core stops cleanly", r.Stop())
+	}
+}
+
+// lineUp runs the cores that the plan asks for, and keeps one that already suits it.
+func (s *storm) lineUp() {
+	for _, r := range s.cores {
+		if r.up && r.flags != s.flags() {
+			s.stop(r, false)
+		}
+	}
+	for _, r := range s.cores[:s.plan.replicas] {
+		if !r.up {
+			s.Must(s.start(r))
+		}
+	}
+}
+
+// supervise ends the test if core has ended by itself. Only a leader may, when
+// the API server has been away for too long.
+func (s *storm) supervise() {
+	for _, r := range s.cores {
+		if !r.up {
+			continue
+		}
+		if err := r.Exited(); err != nil && s.plan.replicas > 1 && strings.Contains(err.Error(), "leader election lost") {
+			s.note("a leader lost its Lease")
+			s.Must(s.start(r))
+		} else {
+			s.must("core keeps running", err)
+		}
+	}
+}
+
+func (s *storm) killCore() {
+	s.later("core", func() error {
+		s.stop(s.cores[0], true)
+		return nil
+	})
+	s.delay("core", s.upTo(s.plan.fault))
+	s.later("core", func() error { return s.start(s.cores[0]) })
+}
+
+// failOver ends the leader, and brings it back as the standby. A killed leader's
+// Lease is mostly cut short, as though its minute were nearly over.
+func (s *storm) failOver(kill bool) {
+	var leader *replica
+	s.later("core", func() error {
+		for _, leader = range s.cores {
+			if s.MetricsOf(leader.Core).Sum("leader_election_master_status") == 1 {
+				s.note("the leader ends")
+				s.stop(leader, kill)
+				return nil
+			}
+		}
+		return errors.New("no core leads")
+	})
+	if kill && (!s.plan.slow || s.rand.IntN(4) > 0) {
+		s.later("core", func() error {
+			return s.system("coordination.k8s.io/v1", "Lease").TryPatch("crossplane-leader-election-core", "spec: {leaseDurationSeconds: 1}")
+		})
+	}
+	s.later("core", func() error {
+		for _, r := range s.cores {
+			if r != leader && s.MetricsOf(r.Core).Sum("leader_election_master_status") != 1 {
+				return errors.New("the standby has not taken over")
+			}
+		}
+		return nil
+	})
+	s.delay("core", 100*time.Millisecond+s.upTo(s.plan.fault))
+	s.later("core", func() error { return s.start(leader) })
+}

@@ -1,0 +1,155 @@
+package soak
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	kerrors "k8s.io/apimachinery/pkg/api/errors"
+
+	h "github.com/stillplane/stillplane/test/harness"
+)
+
+// A world is a control plane, and stand-ins for what a cluster would add to it.
+type world struct {
+	*h.Env
+	registry *h.Registry
+	pods     *pods
+
+	// byUser has the kinds that users create, and xrKind the kinds of their XRs.
+	byUser, xrKind map[string]h.Kind
+	widgets        h.Kind
+}
+
+func newWorld(t *testing.T) *world {
+	w := &world{pods: newPods(t)}
+	suite := &h.Suite{NoWebhooks: true, Throwaway: true, Flags: []string{"--debug"}, Environ: []string{"HTTPS_PROXY=" + w.pods.URL, "HTTP_PROXY=" + w.pods.URL}}
+	t.Cleanup(func() {
+		if err := suite.Stop(); err != nil {
+			t.Error(err)
+		}
+	})
+	w.Env = suite.Alone(t)
+	w.registry, w.widgets = w.Registry(), w.Own("Widget", h.Namespaced)
+	w.byUser = map[string]h.Kind{app: w.Own(app, h.Namespaced), database: w.Own(database, h.Namespaced), site: w.Own(site, h.Cluster)}
+	w.xrKind = map[string]h.Kind{app: w.byUser[app], database: w.Own("X"+database, h.LegacyCluster), site: w.byUser[site]}
+	w.pods.start(w)
+	return w
+}
+
+func (w *world) system(apiVersion, kind string) h.Kind {
+	return w.Kind(apiVersion, kind).In(h.SystemNamespace)
+}
+
+func (w *world) deployments() h.Kind { return w.system("apps/v1", "Deployment") }
+
+// install sets up all of the model but its XRs.
+func (s *storm) install() {
+	s.publish()
+	for _, name := range []string{provider, function, platform} {
+		s.putPackage(name)
+	}
+	for _, kind := range []string{app, database, site} {
+		s.putXRD(kind)
+	}
+	for _, c := range s.compositions {
+		if c.name != platform {
+			s.putComposition(c)
+		}
+	}
+	s.Secrets().Create("setting", "stringData: {value: %s}", s.setting)
+	s.ConfigMaps().Create(s.choice, "metadata: {labels: {chosen: 'yes'}}")
+	s.Within(*patience, s.work)
+	for _, k := range []h.Kind{s.widgets, s.byUser[app], s.byUser[database], s.xrKind[database], s.xrKind[site]} {
+		s.Within(*patience, func() error { return s.CRDs().Get(k.CRDName()).Check(h.Cond("Established", "True")) })
+	}
+	s.CollectNewKinds()
+	s.operate(s.widgets, provide)
+}
+
+// operate plays a controller that outlasts the API server. It sends the merge
+// patch that decide returns, if any. The change behind a conflict brings the
+// object back.
+func (w *world) operate(k h.Kind, decide func(h.Object) (metadata, status string)) {
+	k.OnChange(func(o h.Object) {
+		metadata, status := decide(o)
+		for metadata+status != "" && w.T.Context().Err() == nil {
+			err := k.As("operator").TryPatch(o.Name(), "{metadata: {resourceVersion: %q, %s}, %s}", o.Str("metadata.resourceVersion"), metadata, status)
+			if err == nil || kerrors.IsConflict(err) || absent(err) {
+				return
+			}
+			time.Sleep(200 * time.Millisecond)
+		}
+	})
+}
+
+// absent tells an object that is gone from a kind that an API server, in its
+// first moments, does not serve.
+func absent(err error) bool { return kerrors.IsNotFound(err) && !kerrors.IsUnexpectedServerError(err) }
+
+// provide holds a Widget with a finalizer, and reports its value back.
+func provide(o h.Object) (metadata, status string) {
+	const finalizer = "example.org/provider"
+	all, _ := o.Get("metadata.finalizers").([]any)
+	switch held := slices.Contains(all, any(finalizer)); {
+	case o.Deleting() && held:
+		return "finalizers: " + h.JSON(only(all, func(f any) bool { return f != finalizer })), ""
+	case o.Deleting():
+	case !held:
+		return "finalizers: " + h.JSON(append(slices.Clone(all), finalizer)), ""
+	case o.Str("status.value") != o.Str("spec.value"):
+		return "", fmt.Sprintf("status: {value: %q, conditions: [{type: Ready, status: 'True', reason: Available}]}", o.Str("spec.value"))
+	}
+	return "", ""
+}
+
+// compose is a version of the function. Every input leaves its mark on every
+// resource.
+func (w *world) compose(c *h.Call, version int) {
+	setting := c.Require("setting", w.Secrets().ByName("setting"))
+	choices := c.Require("choice", w.ConfigMaps().ByLabel("chosen", "yes"))
+	if _, supplied := c.Req.GetRequiredResources()["setting"]; !supplied {
+		return
+	}
+	if len(setting) == 0 {
+		c.Fatal("the Secret with the setting, which is never deleted, was not found")
+		return
+	}
+	parts := []string{c.XR.Str("spec.value"), c.Input.Str("value"), setting[0].Str("data.value"), fmt.Sprint(function, version)}
+	if spec, ok := c.XR["spec"].(map[string]any); ok {
+		parts = append(parts, only(slices.Sorted(maps.Keys(spec)), func(field string) bool { return strings.HasPrefix(field, "tier") })...)
+	}
+	for _, choice := range choices {
+		parts = append(parts, choice.Name())
+	}
+	value := strings.Join(parts, "/")
+	add := func(name, kind, metadata, spec string) {
+		if kind == "ConfigMap" {
+			c.Compose(name, w.ConfigMaps(), "{metadata: {namespace: %s, %s}, data: {value: %q}}", w.ID, metadata, value).Ready = fnv1.Ready_READY_TRUE
+			return
+		}
+		c.Compose(name, w.widgets, "{metadata: {namespace: %s}, spec: {value: %q, %s}}", w.ID, value, spec)
+	}
+
+	// A field that comes and goes. Mode Resources could not take it away again.
+	other := ""
+	if c.XR.Str("kind") == app && c.XR.Int("spec.count")%2 == 1 {
+		other = "other: odd"
+	}
+	add("keep", "Widget", "", other)
+	add("named", "ConfigMap", "name: "+rootOf(c.XR.Name())+"-named", "")
+	for i := range c.XR.Int("spec.count") {
+		add(fmt.Sprint(strings.ToLower(c.Input.Str("items")), i), c.Input.Str("items"), "", "")
+	}
+	if name := c.Input.Str("extra"); name != "" {
+		add(name, "Widget", "", "")
+	}
+	c.Status("value: %q", c.Observed("keep").Str("status.value"))
+	if c.XR.Get("spec.claimRef") != nil {
+		c.Rsp.Desired.Composite.ConnectionDetails = map[string][]byte{"a": []byte(value), "b": []byte(value)}
+	}
+}
