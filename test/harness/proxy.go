@@ -32,6 +32,7 @@ type Proxy struct {
 type fault struct {
 	lag  time.Duration
 	down bool
+	mute bool
 }
 
 func newProxy(upstream *rest.Config) (*Proxy, error) {
@@ -55,6 +56,9 @@ func newProxy(upstream *rest.Config) (*Proxy, error) {
 		ModifyResponse: func(rsp *http.Response) error {
 			if isWatch(rsp.Request) {
 				rsp.Body = p.lagged(rsp.Request, rsp.Body)
+			}
+			if rsp.Request.Method != http.MethodGet && p.faultFor(rsp.Request).mute {
+				return io.ErrUnexpectedEOF
 			}
 			return nil
 		},
@@ -111,7 +115,7 @@ func (p *Proxy) faultFor(r *http.Request) (out fault) {
 	defer p.mu.Unlock()
 	for match, f := range p.faults {
 		if strings.Contains(r.URL.Path, match) {
-			out = fault{lag: max(out.lag, f.lag), down: out.down || f.down}
+			out = fault{lag: max(out.lag, f.lag), down: out.down || f.down, mute: out.mute || f.mute}
 		}
 	}
 	return out
@@ -163,7 +167,11 @@ func (p *Proxy) Block(match string) {
 	p.Cut(match)
 }
 
-// Heal ends a Lag or a Block.
+// Mute lets matching writes take effect but loses their answers, and delays
+// matching watches, so that core cannot tell what it has done.
+func (p *Proxy) Mute(match string, lag time.Duration) { p.set(match, fault{mute: true, lag: lag}) }
+
+// Heal ends a Lag, a Block or a Mute.
 func (p *Proxy) Heal(match string) { p.set(match, fault{}) }
 
 func (p *Proxy) set(match string, f fault) {
