@@ -66,10 +66,19 @@ func (k Kind) Mutate(mutate func(Object) []Object) {
 // a field which the other version lacks is lost. It returns the CRD's conversion
 // field, for Kind.InstallWith.
 func (e *Env) Conversion() string {
+	return e.ConversionBy(func(Object) error { return nil })
+}
+
+// ConversionBy is Conversion that also edits each object, which by then has the
+// apiVersion that it is wanted in.
+func (e *Env) ConversionBy(convert func(Object) error) string {
 	config := e.webhook(func(request Object) Object {
 		objects := request.List("objects")
 		for _, o := range objects {
 			o["apiVersion"] = request["desiredAPIVersion"]
+			if err := convert(o); err != nil {
+				return Object{"result": Object{"status": "Failure", "message": err.Error()}}
+			}
 		}
 		return Object{"result": Object{"status": "Success"}, "convertedObjects": objects}
 	})
