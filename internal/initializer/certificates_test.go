@@ -13,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	clocktesting "k8s.io/utils/clock/testing"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stillplane/stillplane/internal/devplane"
@@ -100,13 +101,17 @@ func TestCertificatesAreReissued(t *testing.T) {
 		keepsKey bool
 	}{
 		{"a leaf nears expiry", func() { age(t, ns, "client") }, 1, true},
-		{"the CA nears expiry", func() { age(t, ns, "ca") }, 4, true},
-		{"the CA is emptied", func() { putSecret(t, ns, "ca", nil) }, 4, false},
+		// Each of the two servers' certificates is announced, and then put to use.
+		{"the CA nears expiry", func() { age(t, ns, "ca") }, 6, true},
+		// They are replaced at once, and later their predecessors are forgotten.
+		{"the CA is emptied", func() { putSecret(t, ns, "ca", nil) }, 6, false},
 	} {
 		t.Run(tc.name, func(t *testing.T) {
 			key := secret(t, ns, "ca").Data["tls.key"]
 			tc.cause()
-			if writes := mustRun(t, ns); len(writes) != tc.writes {
+			writes := mustRun(t, ns)
+			writes = append(writes, mustRun(t, ns, func(i *initializer.Initializer) { i.Clock = clocktesting.NewFakeClock(time.Now().Add(time.Hour)) })...)
+			if len(writes) != tc.writes {
 				t.Errorf("wrote %q, want %d Secrets", writes, tc.writes)
 			}
 			verifyCore(t, ns)

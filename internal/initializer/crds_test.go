@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/rand"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -59,35 +58,6 @@ func (w widgets) expect(t *testing.T, versions ...string) *extv1.CustomResourceD
 	return crd
 }
 
-func TestStoredVersionIsMigratedBeforeItIsDropped(t *testing.T) {
-	const count = 5
-	w := newWidgets()
-	mustRun(t, system, w.release("1.0.0", "v1alpha1"))
-	for n := range count {
-		create(t, fmt.Sprintf("{apiVersion: %s/v1alpha1, kind: Widget, metadata: {namespace: %s, name: w%d}, size: %[3]d}", w, system, n))
-	}
-
-	mustRun(t, system, w.release("2.0.0", "v1"))
-
-	w.expect(t, "v1")
-	// A list fails if even one object is stored in a version that is gone.
-	list := &unstructured.UnstructuredList{}
-	list.SetAPIVersion(string(w) + "/v1")
-	list.SetKind("WidgetList")
-	initializertest.Eventually(t, func() error { return cluster.Admin.List(t.Context(), list) })
-	if len(list.Items) != count {
-		t.Fatalf("%d objects are left of %d", len(list.Items), count)
-	}
-	for n, o := range list.Items {
-		if o.Object["size"] != int64(n) {
-			t.Errorf("%s has size %v", o.GetName(), o.Object["size"])
-		}
-	}
-	if writes := mustRun(t, system, w.release("2.0.0", "v1")); len(writes) > 0 {
-		t.Errorf("a second run wrote %q", writes)
-	}
-}
-
 func TestOlderReleaseKeepsNewerCRD(t *testing.T) {
 	w := newWidgets()
 	older, newer := w.release("1.9.0", "v1"), w.release("1.10.0", "v2", "v1")
@@ -105,12 +75,65 @@ func TestOlderReleaseKeepsNewerCRD(t *testing.T) {
 		t.Errorf("the older release wrote %q", writes)
 	}
 
-	// Crossplane's init patches the spec and leaves our annotations behind.
-	patch := `{"metadata":{"labels":{"theirs":"kept"}},"spec":{"names":{"categories":["crossplane"]}}}`
-	check(t, cluster.Admin.Patch(t.Context(), w.expect(t, "v2", "v1"), client.RawPatch(types.MergePatchType, []byte(patch))))
-	mustRun(t, system, older)
-	if crd := w.expect(t, "v1"); crd.Labels["theirs"] != "kept" {
-		t.Errorf("labels are %v", crd.Labels)
+	mustRun(t, system, w.release("1.11.0", "v2"))
+	if writes, err := run(t, system, older); err == nil || !strings.Contains(err.Error(), "1.11.0, and no longer serves v1") || len(writes) > 0 {
+		t.Errorf("with its version gone, the older release got error %v and wrote %q", err, writes)
+	}
+}
+
+func TestCrossplanesCRDIsKeptOnlyIfNewer(t *testing.T) {
+	const colour = `{"op":"add","path":"/spec/versions/0/schema/openAPIV3Schema/properties/colour","value":{"type":"string"}}`
+	generator := func(v string) string {
+		return `{"op":"add","path":"/metadata/annotations/controller-gen.kubebuilder.io~1version","value":"` + v + `"}`
+	}
+	for name, tc := range map[string]struct {
+		patch string
+		kept  bool
+	}{
+		"a later version": {`{"op":"add","path":"/spec/versions/-","value":{"name":"v2","served":true,"storage":false,"schema":{"openAPIV3Schema":{"type":"object"}}}}`, true},
+		"a new field":     {colour + "," + generator("v0.21.0"), true},
+		"an old field":    {colour + "," + generator("v0.14.0"), false},
+		"nothing unknown": {`{"op":"add","path":"/spec/names/categories","value":["crossplane"]},` + generator("v0.21.0"), false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWidgets()
+			mustRun(t, system, w.release("1.0.0", "v1"))
+			// Crossplane's init patches the spec, and leaves our annotations behind.
+			theirs := w.expect(t, "v1")
+			ours := theirs.Spec.String()
+			patch := `[{"op":"add","path":"/metadata/labels","value":{"theirs":"kept"}},` + tc.patch + "]"
+			check(t, cluster.Admin.Patch(t.Context(), theirs, client.RawPatch(types.JSONPatchType, []byte(patch))))
+			writes := mustRun(t, system, w.release("1.1.0", "v1"))
+			if kept := len(writes) == 0; kept != tc.kept {
+				t.Fatalf("wrote %q", writes)
+			}
+			if !tc.kept {
+				if crd := w.expect(t, "v1"); crd.Labels["theirs"] != "kept" || crd.Spec.String() != ours {
+					t.Errorf("got labels %v and spec %v", crd.Labels, crd.Spec)
+				}
+			}
+		})
+	}
+}
+
+func TestDescriptionsSurviveARunWithout(t *testing.T) {
+	w := newWidgets()
+	plain, described := w.release("1.0.0", "v1"), edited("type: integer", `type: integer, description: 'How "big".'`)
+	for n, step := range []struct {
+		pod    []func(*initializer.Initializer)
+		writes int
+	}{{[]func(*initializer.Initializer){plain}, 1}, {[]func(*initializer.Initializer){plain, described}, 1}, {[]func(*initializer.Initializer){plain}, 0}} {
+		if writes := mustRun(t, system, step.pod...); len(writes) != step.writes {
+			t.Errorf("run %d wrote %q", n, writes)
+		}
+	}
+}
+
+// edited changes the text of the CRD that release gave a pod.
+func edited(old, replacement string) func(*initializer.Initializer) {
+	return func(i *initializer.Initializer) {
+		file := i.CRDs.(fstest.MapFS)["widgets.yaml"]
+		file.Data = []byte(strings.ReplaceAll(string(file.Data), old, replacement))
 	}
 }
 

@@ -167,7 +167,7 @@ func TestBadInputFailsBeforeAnyChange(t *testing.T) {
 		}
 	}
 	writes, err := run(t, "absent")
-	if status, ok := errors.AsType[*apierrors.StatusError](err); !ok || status.Status().Details.Name != "absent" || len(writes) != 1 {
+	if status, ok := errors.AsType[*apierrors.StatusError](err); !ok || status.Status().Details.Name != "absent" || len(writes) > 0 {
 		t.Errorf("in a missing namespace, got error %v after %q", err, writes)
 	}
 }

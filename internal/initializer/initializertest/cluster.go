@@ -3,12 +3,15 @@
 package initializertest
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"sync"
@@ -79,11 +82,35 @@ func (c *Cluster) Config(w *Writes) *rest.Config {
 
 // Initializer returns one for the built-in CRDs, whose writes go into w.
 func (c *Cluster) Initializer(w *Writes) (*initializer.Initializer, error) {
-	cfg := c.Config(w)
+	return c.InitializerFor(c.Config(w))
+}
+
+// InitializerFor is Initializer with any configuration.
+func (c *Cluster) InitializerFor(cfg *rest.Config) (*initializer.Initializer, error) {
 	cl, clientErr := client.New(cfg, client.Options{Scheme: c.Admin.Scheme()})
 	d, discoveryErr := discovery.NewDiscoveryClientForConfig(cfg)
 	crds, crdErr := fs.Sub(cluster.CRDs, "crds")
 	return &initializer.Initializer{Client: cl, Discovery: d, CRDs: crds, Release: "1.0.0"}, errors.Join(clientErr, discoveryErr, crdErr)
+}
+
+// Stored counts the objects of a custom resource in etcd by their apiVersion,
+// which the API server would hide by converting them.
+func (c *Cluster) Stored(t *testing.T, group, plural string) map[string]int {
+	t.Helper()
+	prefix := "/registry/" + group + "/" + plural
+	query, err := json.Marshal(map[string][]byte{"key": []byte(prefix + "/"), "range_end": []byte(prefix + "0")})
+	Check(t, err)
+	rsp, err := http.Post(c.plane.EtcdURL()+"/v3/kv/range", "application/json", bytes.NewReader(query))
+	Check(t, err)
+	var found struct{ Kvs []struct{ Value []byte } }
+	Check(t, errors.Join(json.NewDecoder(rsp.Body).Decode(&found), rsp.Body.Close()))
+	counts := map[string]int{}
+	for _, kv := range found.Kvs {
+		var o struct{ APIVersion string }
+		Check(t, json.Unmarshal(kv.Value, &o))
+		counts[path.Base(o.APIVersion)]++
+	}
+	return counts
 }
 
 // Writes records requests that may change something, as "METHOD path".
