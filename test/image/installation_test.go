@@ -12,8 +12,10 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	auditv1 "k8s.io/apiserver/pkg/apis/audit/v1"
@@ -31,6 +33,8 @@ type installation struct {
 
 func newInstallation(t *testing.T, namespace string) *installation {
 	t.Parallel()
+	_, err := exec.LookPath("helm")
+	need(t, "helm", err)
 	e := h.Bare(t)
 	e.Namespace(namespace)
 	i := &installation{kubelet: newKubelet(e, e.Plane().Config(), namespace), registry: e.Registry()}
@@ -53,6 +57,7 @@ func (i *installation) helm(chart, values string) {
 	i.T.Helper()
 	_, err := helm(i.T, i.Plane().Kubeconfig(), someImage+values, "upgrade", "--install", "crossplane", chart, "--namespace="+i.namespace)
 	i.Must(err)
+	i.T.Logf("helm has applied %s at %s", chart, time.Now().Format(time.TimeOnly))
 	// A real pod would be restarted until its role had been aggregated.
 	i.roles().Await("crossplane", h.Not("rules", nil))
 }

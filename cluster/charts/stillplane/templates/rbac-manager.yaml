@@ -1,5 +1,6 @@
 {{- if .Values.rbacManager.deploy }}
 {{- $name := print (include "stillplane.name" .) "-rbac-manager" }}
+{{- $allowed := print (include "stillplane.name" .) ":allowed-provider-permissions" }}
 {{- $container := include "stillplane.container" (dict "root" . "resources" .Values.resourcesRBACManager "securityContext" .Values.securityContextRBACManager
       "env" (dict "LEADER_ELECTION" .Values.rbacManager.leaderElection) "extraEnv" .Values.extraEnvVarsRBACManager) }}
 {{ include "stillplane.deployment" (dict "root" . "name" $name "values" .Values.rbacManager "account" "rbac-manager"
@@ -10,12 +11,15 @@
         {{- $container | nindent 8 }}
       containers:
       - name: crossplane
-        args: {{ concat (list "rbac" "start") (.Values.rbacManager.args | default list) | toStrings | toJson }}
+        args: {{ concat (list "rbac" "start" (print "--provider-clusterrole=" $allowed)) (.Values.rbacManager.args | default list) | toStrings | toJson }}
         {{- $container | nindent 8 }}
         {{- if .Values.metrics.enabled }}
         ports:
         - {name: metrics, containerPort: 8080}
         {{- end }}
+---
+# Bounds the further rights that a provider from Crossplane v1 may ask for.
+{{ include "stillplane.aggregate" (list . $allowed "allowed-provider-permissions") }}
 ---
 {{ include "stillplane.serviceAccount" (list . "rbac-manager" dict) }}
 ---
