@@ -146,7 +146,12 @@ func (s *storm) pause(kind string) {
 
 // revise edits a Composition.
 func (s *storm) revise(c *composition) {
-	s.become(c, composition{name: c.name, kind: c.kind, items: c.items, value: s.fresh("v"), extra: s.rand.IntN(2) == 0})
+	next := *c
+	next.value, next.extra = s.fresh("v"), s.rand.IntN(2) == 0
+	if c.deletion != "" {
+		next.deletion = pick(s, []string{"Background", "Foreground", "Pipeline"})
+	}
+	s.become(c, next)
 	s.putComposition(c)
 }
 
@@ -155,7 +160,7 @@ func (s *storm) become(c *composition, next composition) {
 		s.ledger.release(identity{anything, c.extraName()})
 	}
 	*c = next
-	s.say("%s: %s, extra %t", c.name, c.value, c.extra)
+	s.say("%s: %s, extra %t %s", c.name, c.value, c.extra, c.deletion)
 }
 
 func (s *storm) editSetting() {

@@ -14,6 +14,7 @@ var faults = []step{
 	{name: "delay watches", cards: 4, do: (*storm).lag},
 	{name: "cut watches", cards: 4, do: (*storm).cut},
 	{name: "drop requests", cards: 2, do: (*storm).block},
+	{name: "lose answers to writes", cards: 2, do: (*storm).mute},
 	{name: "close the registry", cards: 1, do: (*storm).closeRegistry},
 
 	{name: "fail function calls", cards: 1, do: func(s *storm) { s.sicken(failing) }},
@@ -51,6 +52,11 @@ func (s *storm) cut() {
 func (s *storm) block() {
 	target := s.target()
 	s.during(func() { s.Proxy().Block(target) }, func() { s.Proxy().Heal(target) })
+}
+
+func (s *storm) mute() {
+	target, lag := s.target("/widgets", s.Group), s.upTo(s.plan.fault/2)
+	s.during(func() { s.Proxy().Mute(target, lag) }, func() { s.Proxy().Heal(target) })
 }
 
 func (s *storm) closeRegistry() {

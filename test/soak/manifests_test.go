@@ -75,6 +75,9 @@ func (w *world) compositionSpec(c *composition) string {
 	if c.kind == database {
 		common += ", writeConnectionSecretsToNamespace: " + w.ID
 	}
+	if c.deletion != "" {
+		common += ", deletionPolicy: " + c.deletion
+	}
 	extra := ""
 	if c.extra {
 		extra = c.extraName()

@@ -63,6 +63,8 @@ type composition struct {
 	value string
 	// extra adds one more Widget.
 	extra bool
+	// deletion is the policy, if it has one.
+	deletion string
 }
 
 func newModel() *model {
@@ -70,11 +72,11 @@ func newModel() *model {
 		version: map[string]int{function: 1, provider: 1, platform: 1}, setting: "v0", choice: "choice0",
 		schema: map[string]string{app: "tier0", database: "tier0", site: "tier0"}, secretKeys: []string{"a", "b"},
 		compositions: []*composition{
-			{name: "widgets", kind: app, items: "Widget", value: "v0"},
-			{name: "maps", kind: app, items: "ConfigMap", value: "v0", extra: true},
+			{name: "widgets", kind: app, items: "Widget", value: "v0", deletion: "Pipeline"},
+			{name: "maps", kind: app, items: "ConfigMap", value: "v0", extra: true, deletion: "Foreground"},
 			{name: "templates", kind: database, value: "v0", extra: true},
 			{name: "migrated", kind: database, items: "Widget", value: "v0"},
-			{name: "sites", kind: site, items: "Widget", value: "v0"},
+			{name: "sites", kind: site, items: "Widget", value: "v0", deletion: "Pipeline"},
 		},
 	}
 	m.compositions = append(m.compositions, packaged(1))

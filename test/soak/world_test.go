@@ -27,7 +27,7 @@ type world struct {
 
 func newWorld(t *testing.T) *world {
 	w := &world{pods: newPods(t)}
-	suite := &h.Suite{NoWebhooks: true, Throwaway: true, Flags: []string{"--debug"}, Environ: []string{"HTTPS_PROXY=" + w.pods.URL, "HTTP_PROXY=" + w.pods.URL}}
+	suite := &h.Suite{NoWebhooks: true, Throwaway: true, Flags: []string{"--debug", "--enable-function-controlled-deletion"}, Environ: []string{"HTTPS_PROXY=" + w.pods.URL, "HTTP_PROXY=" + w.pods.URL}}
 	t.Cleanup(func() {
 		if err := suite.Stop(); err != nil {
 			t.Error(err)
@@ -139,6 +139,13 @@ func (w *world) compose(c *h.Call, version int) {
 	other := ""
 	if c.XR.Str("kind") == app && c.XR.Int("spec.count")%2 == 1 {
 		other = "other: odd"
+	}
+	if c.XR.Deleting() {
+		// Policy Pipeline: "keep" goes last.
+		if keep := c.Observed("keep"); keep != nil && len(c.Req.GetObserved().GetResources()) > 1 {
+			add("keep", "Widget", "", other)
+		}
+		return
 	}
 	add("keep", "Widget", "", other)
 	add("named", "ConfigMap", "name: "+rootOf(c.XR.Name())+"-named", "")
