@@ -19,7 +19,7 @@ import (
 const rbacUser = "system:serviceaccount:" + h.SystemNamespace + ":rbac-manager"
 
 var (
-	suite = h.Suite{Flags: []string{"--enable-signature-verification", "--enable-provider-deletion-protection"}}
+	suite = h.Suite{Flags: []string{"--enable-signature-verification", "--enable-provider-deletion-protection", "--enable-operations"}}
 
 	network *clusterNetwork
 	log     *transparencyLog

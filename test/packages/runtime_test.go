@@ -1,10 +1,15 @@
 package packages
 
 import (
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stillplane/stillplane/internal/devplane"
 	h "github.com/stillplane/stillplane/test/harness"
@@ -102,10 +107,45 @@ func TestCallsResumeAfterTheCAIsReplaced(t *testing.T) {
 	w.deployments.Await(fn, h.Not("spec.template.metadata.annotations", nil))
 	apps.Patch("a", "spec: {value: after}")
 	apps.Await("a", h.Synced, h.Has("status.value", image+" after"))
-	renewed := w.secrets.Await(provider+"-tls-server", h.Not("data[tls.crt]", old)).Str("data[tls.crt]")
-	w.webhookConfigurations().Await("crossplane-provider-"+provider, h.Has("webhooks[0].clientConfig.caBundle", renewed))
+	renewed := w.secrets.Await(provider+"-tls-server", h.Not("data[tls.crt]", old))
+	w.webhookConfigurations().Await("crossplane-provider-"+provider, trusts(renewed, "tls.crt", "previous.crt"))
 	apps.Delete("a")
 	apps.AwaitGone("a")
+}
+
+// trusts checks that a webhook's bundle is these keys of a Secret.
+func trusts(secret h.Object, keys ...string) h.Check {
+	var bundle []byte
+	for _, key := range keys {
+		bundle = append(bundle, file(secret, key)...)
+	}
+	return h.Has("webhooks[0].clientConfig.caBundle", bundle)
+}
+
+func TestACertificateIsRenewedBeforeItExpires(t *testing.T) {
+	w := parallel(t)
+	name, rev := w.install(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider"), w.validator()))
+	server, ca := name+"-tls-server", w.secrets.Get("crossplane-root-ca")
+	load := func(secret h.Object) tls.Certificate {
+		pair, err := tls.X509KeyPair(file(secret, "tls.crt"), file(secret, "tls.key"))
+		w.Must(err)
+		return pair
+	}
+	signer, leaf := load(ca), load(w.secrets.Get(server)).Leaf
+	leaf.NotAfter = time.Now().Add(20 * time.Second)
+	der, err := x509.CreateCertificate(rand.Reader, leaf, signer.Leaf, leaf.PublicKey, signer.PrivateKey)
+	w.Must(err)
+	expiring := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
+	w.secrets.Patch(server, "data: {tls.crt: %s}", h.JSON(expiring))
+
+	// After the next certificate is announced, only a timer brings the changeover.
+	renewed := w.secrets.Await(server, h.Has("data[previous.crt]", expiring), h.Has("data[next.crt]", nil))
+	if end := load(renewed).Leaf.NotAfter; time.Until(end) < 365*24*time.Hour {
+		t.Errorf("the new certificate ends at %s", end)
+	}
+	w.webhookConfigurations().Await("crossplane-provider-"+name, trusts(renewed, "tls.crt", "previous.crt"))
+	w.deployments.Await(rev, h.Not("spec.template.metadata.annotations[crossplane.io/stillplane-certificates]", nil))
+	w.still()
 }
 
 // Crossplane v1.20 named a revision after the digest, wrote CRDs directly and

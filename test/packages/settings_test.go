@@ -11,12 +11,12 @@ func TestSettingsWithoutEffectAreReported(t *testing.T) {
 	w.runtimes.Temporary(w.ID, `spec: {deploymentTemplate: {spec: {selector: {matchLabels: {a: b}}, template: {spec: {imagePullSecrets: [{name: lost}],
 	  containers: [{name: package-runtime, imagePullPolicy: Always}]}}}}}`)
 	name, rev := w.install(w.functions, "fn", w.Push("fn:v1.0.0", w.about("Function")),
-		"runtimeConfigRef: {apiVersion: example.org/v1, kind: Other, name: "+w.ID+"}", "commonLabels: {a: b}", "revisionHistoryLimit: -1")
+		"runtimeConfigRef: {apiVersion: example.org/v1, kind: Other, name: "+w.ID+"}", "commonLabels: {a: b}", "revisionHistoryLimit: -1", "controllerConfigRef: {name: old}")
 	w.functions.Await(name, h.Cond("SettingsApplied", "False",
-		"revisionHistoryLimit", "commonLabels", "not as a Other.example.org", "selector.matchLabels", "imagePullSecrets", "imagePullPolicy"))
+		"controllerConfigRef", "revisionHistoryLimit", "commonLabels", "not as a Other.example.org", "selector.matchLabels", "imagePullSecrets", "imagePullPolicy"))
 	w.still()
 
-	w.functions.Patch(name, "spec: {runtimeConfigRef: null, commonLabels: null, revisionHistoryLimit: null}")
+	w.functions.Patch(name, "spec: {runtimeConfigRef: null, commonLabels: null, revisionHistoryLimit: null, controllerConfigRef: null}")
 	w.functions.Await(name, healthy, h.Len("status.conditions", 2))
 
 	// A misspelt policy must not start what the user meant to hold back.

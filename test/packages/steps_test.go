@@ -162,6 +162,33 @@ func TestAStepsImageIsRewrittenAndVerified(t *testing.T) {
 	apps.Await("a", h.Synced, h.Has("status.value", mirrored+" x"))
 }
 
+func TestOperationsRunTheImagesThatTheyName(t *testing.T) {
+	w := parallel(t)
+	operations, crons := w.Kind("ops.crossplane.io/v1alpha1", "Operation").In(""), w.Kind("ops.crossplane.io/v1alpha1", "CronOperation").In("")
+	image, composer := w.pin("fn", "v1.0.0", "capabilities: [operation]"), w.pin("other", "v1.0.0")
+	const spec = "{mode: Pipeline, retryLimit: 1, pipeline: [%s]}"
+
+	// Waiting for the image costs no attempt.
+	w.Fail(down)
+	operations.Temporary(w.ID, "spec: "+spec, step(image))
+	operations.Await(w.ID, h.Cond("Synced", "False", "is not running yet", "closed for repairs"))
+	w.Fail(nil)
+	operations.Await(w.ID, h.Cond("Succeeded", "True"), h.Has("status.failures", nil))
+	rev := w.revisionFor(image)
+
+	operations.Temporary(w.Name("unfit"), "spec: "+spec, step(composer))
+	operations.Await(w.Name("unfit"), h.Cond("ValidPipeline", "False", "missing required capabilities: operation"))
+
+	// A schedule keeps its function between runs.
+	crons.Temporary(w.ID, "spec: {schedule: '0 0 29 2 *', operationTemplate: {spec: "+spec+"}}", step(image))
+	operations.Delete(w.ID)
+	w.still()
+	w.revisionFor(image, same(rev))
+	crons.Delete(w.ID)
+	w.FunctionRevisions().AwaitGone(rev.Name())
+	w.functions.AwaitGone(functionOf(rev))
+}
+
 // One that Crossplane made is owned by its pipelines, and left to them.
 func TestAStepUsesAnExistingExternalRevision(t *testing.T) {
 	w := parallel(t)

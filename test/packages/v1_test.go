@@ -147,7 +147,7 @@ func TestUnderTheV120ChartsRights(t *testing.T) {
 	w.Must(w.Core().Stop())
 	w.roles.Patch("crossplane", "rules: %s", h.JSON(rules))
 	logged := len(w.Core().Log())
-	w.RestartCore("--enable-operations", "--registry="+w.Host)
+	w.RestartCore("--registry="+w.Host)
 	refused := w.Metrics().Sum("rest_client_requests_total", "code", "403")
 
 	// As under v1.20, neither the package nor its dependency names a registry.
@@ -221,7 +221,6 @@ func TestControllerConfigsAgainstV120(t *testing.T) {
 		name                string
 		deployment, account h.Object
 	}
-	var all []installed
 	install := func(k h.Kind, suffix, about, config string, fields ...string) installed {
 		configs.Create(w.Name(suffix), "{metadata: {labels: {team: b}, annotations: {role: admin}}, spec: {%s}}", config)
 		image := w.Push(suffix+":v1.0.0", strings.Replace(w.about(k.Kind, about), "/v1, kind: Function", "/v1beta1, kind: Function", 1), release(suffix))
@@ -229,22 +228,23 @@ func TestControllerConfigsAgainstV120(t *testing.T) {
 		d := w.deployments.Await(k.Await(name, h.Cond("Healthy", "True")).Str("status.currentRevision"))
 		return installed{k, name, d, w.accounts.Get(d.Str(pod + "serviceAccountName"))}
 	}
-	all = append(all,
+	alike := []installed{
 		install(w.providers, "full", "", "serviceAccountName: "+w.Name("account")+", "+everything),
 		install(w.providers, "bare", "controller: {image: org/controller:v1}", "", "packagePullSecrets: [{name: own}]"),
 		install(w.providers, "both", "", "env: [{name: SECOND, value: x}]", "runtimeConfigRef: {name: "+w.ID+"}"),
-		install(w.functions, "fn", "", everything),
-	)
+	}
+	fn := install(w.functions, "fn", "", everything)
 	twice := install(w.providers, "twice", "", "env: [{name: POD_NAMESPACE, value: mine}]")
+	all := append(slices.Clone(alike), fn, twice)
 
 	w.Must(process.Stop(0))
 	w.RestartCore(registry)
-	for _, p := range append(all, twice) {
+	for _, p := range all {
 		w.revisions(p.kind).Await(p.deployment.Name(), h.Cond("RuntimeHealthy", "True"), h.Not("metadata.annotations[crossplane.io/stillplane-established]", nil))
 	}
 	w.still()
-	for _, p := range append(all, twice) {
-		p.kind.Expect(p.name, healthy, h.Has("status.currentRevision", p.deployment.Name()), h.Len("status.conditions", 2))
+	for _, p := range all {
+		p.kind.Expect(p.name, healthy, h.Has("status.currentRevision", p.deployment.Name()))
 		w.deployments.Expect(p.deployment.Name(), untouched(p.deployment))
 		w.accounts.Expect(p.account.Name(), h.Has("metadata.resourceVersion", p.account.Str("metadata.resourceVersion")))
 	}
@@ -256,7 +256,7 @@ func TestControllerConfigsAgainstV120(t *testing.T) {
 		}
 		return append(checks, h.Not("metadata.uid", theirs.UID()))
 	}
-	for _, p := range all {
+	for _, p := range alike {
 		w.deployments.Delete(p.deployment.Name())
 		w.accounts.Delete(p.account.Name())
 		w.deployments.Await(p.deployment.Name(), like(p.deployment)...)
@@ -267,7 +267,7 @@ func TestControllerConfigsAgainstV120(t *testing.T) {
 	configs.Patch(twice.name, "spec: {replicas: 3}")
 	w.deployments.Await(twice.deployment.Name(), same(twice.deployment), h.Has("spec.replicas", 3), h.Len(container+"env", 5), h.Has(container+"env[4].value", "mine"))
 	w.still()
-	for _, p := range append(all, twice) {
+	for _, p := range all {
 		p.kind.Delete(p.name)
 		w.revisions(p.kind).AwaitGone(p.deployment.Name())
 	}

@@ -69,8 +69,13 @@ func (m *manager) fetchSame(ctx context.Context, kind string, o client.Object) (
 	return live, err
 }
 
+// copyControllerConfigRef leaves out Functions. Crossplane v1 ignored theirs, and
+// acting on it now would change their pods.
 func (m *manager) copyControllerConfigRef(ctx context.Context, p pkgv1.Package, rev pkgv1.PackageRevision) error {
 	k := kindOfObject(p)
+	if k.name != pkgv1.ProviderKind {
+		return nil
+	}
 	want, err := m.controllerConfigRef(ctx, k.name, p)
 	if err != nil {
 		return err

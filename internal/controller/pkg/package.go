@@ -61,6 +61,9 @@ func (r *packages) pass(ctx context.Context, p pkgv1.Package) error {
 		return nil
 	}
 	revs, err := r.history(ctx, p)
+	if err == nil {
+		err = r.reportSettings(ctx, p, revs)
+	}
 	if err != nil {
 		return err
 	}
@@ -277,7 +280,6 @@ func report(p pkgv1.Package, rev pkgv1.PackageRevision) {
 			steady.Unset(p, t)
 		}
 	}
-	reportPackageSettings(p, rev)
 }
 
 // setAside lists in the status the revisions that run for pipeline steps, and
@@ -300,7 +302,6 @@ func listExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
 // reportExternal is the pass over a package whose revisions someone else makes.
 func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
 	listExternal(p, revs)
-	reportPackageSettings(p, revs...)
 	ailing := find(revs, func(rev pkgv1.PackageRevision) bool {
 		return isActive(rev) && pkgv1.PackageHealth(rev).Status != corev1.ConditionTrue
 	})

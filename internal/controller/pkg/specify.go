@@ -53,7 +53,7 @@ func kindOfObject(p pkgv1.Package) *kind {
 	return kinds[pkgv1.ConfigurationKind]
 }
 
-// createRevision stores a revision together with its package's controllerConfigRef,
+// createRevision stores a revision together with its Provider's controllerConfigRef,
 // or its first pods would start without that.
 func (m *manager) createRevision(ctx context.Context, p pkgv1.Package, rev pkgv1.PackageRevision) error {
 	k := kindOfObject(p)
@@ -63,7 +63,7 @@ func (m *manager) createRevision(ctx context.Context, p pkgv1.Package, rev pkgv1
 	if err := errors.Join(refErr, err); err != nil {
 		return err
 	}
-	if config != "" {
+	if config != "" && k.name == pkgv1.ProviderKind {
 		child(fields, "spec")[fieldControllerConfig] = map[string]any{"name": config}
 	}
 	o := &unstructured.Unstructured{Object: fields}

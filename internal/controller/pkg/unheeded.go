@@ -1,6 +1,7 @@
 package pkg
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -40,9 +41,14 @@ func (u *unheeded) report(o client.Object) {
 	})
 }
 
-// reportPackageSettings covers the package's own fields and its revisions'.
-func reportPackageSettings(p pkgv1.Package, revs ...pkgv1.PackageRevision) {
+// reportSettings covers the package's own fields and its revisions'.
+func (r *packages) reportSettings(ctx context.Context, p pkgv1.Package, revs []pkgv1.PackageRevision) error {
+	config, err := r.controllerConfigRef(ctx, r.name, p)
+	if err != nil {
+		return err
+	}
 	var u unheeded
+	u.add(config != "" && r.name == pkgv1.FunctionKind, "a Function's controllerConfigRef has no effect, as in Crossplane v1; use runtimeConfigRef")
 	policy := ptr.Deref(p.GetActivationPolicy(), "")
 	u.add(!automatic(p) && policy != pkgv1.ManualActivation, "revisionActivationPolicy %q is neither Automatic nor Manual, and counts as Manual", policy)
 	u.add(ptr.Deref(p.GetRevisionHistoryLimit(), 0) < 0, "a negative revisionHistoryLimit counts as 0, which keeps every revision")
@@ -51,6 +57,7 @@ func reportPackageSettings(p pkgv1.Package, revs ...pkgv1.PackageRevision) {
 		u.add(c.Status == corev1.ConditionFalse && !slices.Contains(u, c.Message), "%s", c.Message)
 	}
 	u.report(p)
+	return nil
 }
 
 // reportSettings covers the revision's fields, and the configs that it uses.
