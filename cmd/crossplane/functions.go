@@ -10,8 +10,8 @@ import (
 	"github.com/stillplane/stillplane/internal/xfn"
 )
 
-// pipelineFlags are the part of "core start" that every step of a pipeline goes through.
-type pipelineFlags struct {
+// stepFlags are the part of "core start" that every step of a pipeline goes through.
+type stepFlags struct {
 	EnableFunctionResponseCache bool          `help:"Keep each step's response on disk for its TTL."`
 	XfnCacheDir                 string        `default:"/cache/xfn" env:"XFN_CACHE_DIR" help:"Directory that responses are kept in."`
 	XfnCacheMaxTTL              time.Duration `default:"24h" env:"XFN_CACHE_MAX_TTL" help:"Longest that a response is kept; 0 is no limit."`
@@ -20,7 +20,7 @@ type pipelineFlags struct {
 	PipelineInspectorSocket string `default:"/var/run/pipeline-inspector/socket" env:"PIPELINE_INSPECTOR_SOCKET" help:"Unix socket of that sidecar."`
 }
 
-func (f *pipelineFlags) validatePipelines() error {
+func (f *stepFlags) validatePipelines() error {
 	switch {
 	case f.XfnCacheMaxTTL < 0:
 		return errors.New("--xfn-cache-max-ttl must not be negative")
@@ -33,7 +33,7 @@ func (f *pipelineFlags) validatePipelines() error {
 }
 
 // pipelines adds to mgr the cache and the inspector, if they are turned on.
-func (f *pipelineFlags) pipelines(mgr ctrl.Manager) (p xfn.Pipelines, err error) {
+func (f *stepFlags) pipelines(mgr ctrl.Manager) (p xfn.Pipelines, err error) {
 	if f.EnableFunctionResponseCache {
 		p.Cache = xfn.NewCache(f.XfnCacheDir, f.XfnCacheMaxTTL, mgr.GetLogger(), ctrlmetrics.Registry)
 		err = mgr.Add(p.Cache)

@@ -60,7 +60,7 @@ type startCmd struct {
 	WatchCacheNamespaced     bool `help:"Watch namespaced objects only in core's own namespace."`
 
 	packageFlags
-	pipelineFlags
+	stepFlags
 	renewalFlags
 	removedFlags
 	inertFlags
