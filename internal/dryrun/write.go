@@ -62,7 +62,9 @@ func (c *call) patchType() types.PatchType {
 	return types.PatchType(c.req.Header.Get("Content-Type"))
 }
 
-func (c *call) applies() bool { return c.patchType() == types.ApplyPatchType }
+func (c *call) applies() bool {
+	return c.req.Method == http.MethodPatch && c.patchType() == types.ApplyPatchType
+}
 
 func (c *call) decodeBody() (object, error) {
 	if c.req.Method == http.MethodPatch && !c.applies() && c.patchType() != types.MergePatchType {
@@ -83,7 +85,11 @@ func (c *call) decodeBody() (object, error) {
 func (c *call) check(o object, preconditions any) error {
 	want, _ := preconditions.(object)
 	have, _ := o["metadata"].(object)
-	for _, field := range []string{"uid", "resourceVersion"} {
+	fields := []string{"uid", "resourceVersion"}
+	if o == nil {
+		fields = fields[:1] // An apply creates the object whatever version it names.
+	}
+	for _, field := range fields {
 		if v, _ := want[field].(string); v != "" && v != have[field] {
 			return apierrors.NewConflict(c.resource, c.name, errors.New("the object has been modified"))
 		}
@@ -120,7 +126,7 @@ func (c *call) write(now, sent object) (object, error) {
 	case !equal(now["spec"], next["spec"]):
 		view(next).SetGeneration(view(now).GetGeneration() + 1)
 	}
-	if len(changes(now, next)) == 0 {
+	if now != nil && len(changes(now, next)) == 0 {
 		return now, nil
 	}
 	return next, c.world.put(c.key, now, next, view(next).GetDeletionTimestamp() != nil && len(view(next).GetFinalizers()) == 0)
