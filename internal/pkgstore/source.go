@@ -71,6 +71,12 @@ func (s *Source) configure(configs []pkgv1beta1.ImageConfig, verify bool, regist
 	if c, _ := bestMatch(configs, s.Resolved, func(c *spec) bool { return c.Runtime != nil && c.Runtime.ConfigReference != nil }); c != nil {
 		s.RuntimeConfig, s.RuntimeFrom = pkgv1.RuntimeConfigReference(*c.Spec.Runtime.ConfigReference), c.Name
 	}
+	for _, c := range configs {
+		if slices.ContainsFunc(c.Spec.MatchImages, func(m pkgv1beta1.ImageMatch) bool { return m.Prefix == "" }) {
+			s.Unheeded = append(s.Unheeded, fmt.Sprintf("ImageConfig %q has an empty prefix, which matches no image", c.Name))
+		}
+	}
+	slices.Sort(s.Unheeded) // The configs come in no order.
 	if s.Reference, err = Parse(s.Resolved, registry); err != nil {
 		return fmt.Errorf("invalid package reference: %w", err)
 	}

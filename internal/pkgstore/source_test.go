@@ -56,13 +56,13 @@ func TestTheDefaultRegistryIsThatOfV120(t *testing.T) {
 }
 
 func TestASignatureThatIsNotCheckedIsReported(t *testing.T) {
-	configs := []pkgv1beta1.ImageConfig{{Spec: spec{MatchImages: []pkgv1beta1.ImageMatch{{Prefix: "a.io/"}}, Verification: &pkgv1beta1.ImageVerification{}}}}
 	for _, tc := range []struct {
-		ref    string
+		prefix string
 		verify bool
 		want   int
-	}{{"a.io/p:v1", false, 1}, {"a.io/p:v1", true, 0}, {"b.io/p:v1", false, 0}} {
-		s := Source{Written: tc.ref}
+	}{{"a.io/", false, 1}, {"a.io/", true, 0}, {"b.io/", false, 0}, {"", true, 1}} {
+		configs := []pkgv1beta1.ImageConfig{{Spec: spec{MatchImages: []pkgv1beta1.ImageMatch{{Prefix: tc.prefix}}, Verification: &pkgv1beta1.ImageVerification{}}}}
+		s := Source{Written: "a.io/p:v1"}
 		if err := s.configure(configs, tc.verify, ""); err != nil || len(s.Unheeded) != tc.want {
 			t.Errorf("%+v: got %q, %v", tc, s.Unheeded, err)
 		}

@@ -84,7 +84,10 @@ func (l *Loop[T]) Reconcile(ctx context.Context, req reconcile.Request) (reconci
 		if l.Gone == nil {
 			return reconcile.Result{}, nil
 		}
-		return reconcile.Result{}, l.Gone(ctx, req.Name)
+		if err := l.Gone(ctx, req.Name); !IsOvertaken(err) {
+			return reconcile.Result{}, err
+		}
+		return reconcile.Result{RequeueAfter: afterConflict}, nil
 	}
 	if err != nil {
 		return reconcile.Result{}, err
