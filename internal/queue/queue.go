@@ -55,7 +55,6 @@ func (q *Queue[T]) Run(ctx context.Context, s *Scheduler, work func(item T, p Pr
 	context.AfterFunc(ctx, q.items.ShutDown)
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	l := &lane{}
 	for {
 		item, shutdown := q.items.Get()
 		// A workqueue that is shut down still hands out all that it holds.
@@ -63,7 +62,7 @@ func (q *Queue[T]) Run(ctx context.Context, s *Scheduler, work func(item T, p Pr
 			return
 		}
 		p := q.order.popped // Only this goroutine pops.
-		slot := &Slot{scheduler: s, lane: l}
+		slot := &Slot{scheduler: s, lane: &q.order.lane, priority: p}
 		if slot.await(ctx, "") != nil {
 			return
 		}
@@ -84,6 +83,7 @@ type order[T comparable] struct {
 	ticket uint64
 	turns  int
 	popped Priority
+	lane   lane
 }
 
 type place[T comparable] struct {
@@ -108,6 +108,12 @@ func (o *order[T]) push(item T) {
 	o.ticket++
 	p := o.wanted[item]
 	o.places[item] = o.lines[p].PushBack(place[T]{item, p, o.ticket})
+	o.notePressure()
+}
+
+// notePressure counts the item last popped, which may still wait for its slot.
+func (o *order[T]) notePressure() {
+	o.lane.pressed.Store(o.popped > Low || len(o.places) > o.lines[Low].Len())
 }
 
 func placeOf[T comparable](e *list.Element) place[T] {
@@ -140,5 +146,6 @@ func (o *order[T]) Pop() T {
 	delete(o.places, chosen.item)
 	delete(o.wanted, chosen.item)
 	o.popped = chosen.priority
+	o.notePressure()
 	return chosen.item
 }

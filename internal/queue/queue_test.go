@@ -144,6 +144,35 @@ func TestLanesShareTheSlotsEvenly(t *testing.T) {
 	})
 }
 
+func TestAnEditOvertakesOtherLanesStartUpWork(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, queues := NewScheduler(4), make([]*Queue[int], 100)
+		var calls, callsAtEdit atomic.Int32
+		for i := range queues {
+			queues[i] = New[int]()
+			for item := range 20 {
+				queues[i].Add(item, Low)
+			}
+			go queues[i].Run(t.Context(), s, func(_ int, p Priority, slot *Slot) {
+				_ = slot.Call(t.Context(), "shared", func() {
+					if n := calls.Add(1); p == High {
+						callsAtEdit.Store(n)
+					}
+					time.Sleep(time.Second)
+				})
+			})
+		}
+		time.Sleep(time.Minute)
+		synctest.Wait()
+		before := calls.Load()
+		queues[50].Add(-1, High)
+		time.Sleep(time.Hour)
+		if waited := callsAtEdit.Load() - before; waited < 1 || waited > 12 || calls.Load() != 2001 {
+			t.Errorf("the edit was call %d after it was made, of %d in all; want at most 12, of 2001", waited, calls.Load())
+		}
+	})
+}
+
 func TestHungLanesLeaveRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := NewScheduler(100)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // Neither a queue nor a function may hold more than this many times the slots
@@ -17,17 +18,26 @@ type Scheduler struct {
 	free    int
 	waiters []*waiter
 	calls   map[string]int
+	turns   int
 }
 
 // A lane is one queue's standing with the scheduler.
-type lane struct{ held, parked int }
+type lane struct {
+	held, parked int
+	// pressed is set while the queue holds work whose priority is above Low.
+	pressed atomic.Bool
+}
 
 // A Slot is the right to do one piece of work.
 type Slot struct {
 	scheduler *Scheduler
 	lane      *lane
+	priority  Priority
 	held      bool
 }
+
+// pressing work is above Low, or stands in the way of some that is.
+func (sl *Slot) pressing() bool { return sl.priority > Low || sl.lane.pressed.Load() }
 
 type waiter struct {
 	slot     *Slot
@@ -118,11 +128,13 @@ func (s *Scheduler) dismiss(w *waiter) {
 }
 
 // grant serves the lane that holds least, and among equals the longest waiting.
+// On most turns pressing work goes first, or an edit made during a restart would
+// wait for a round of every other pair's start-up work.
 func (s *Scheduler) grant() {
 	for s.free > 0 {
 		var next *waiter
 		for _, w := range s.waiters {
-			if s.eligible(w) && (next == nil || w.slot.lane.held < next.slot.lane.held) {
+			if s.eligible(w) && (next == nil || s.outranks(w.slot, next.slot)) {
 				next = w
 			}
 		}
@@ -130,6 +142,7 @@ func (s *Scheduler) grant() {
 			return
 		}
 		s.dismiss(next)
+		s.turns++
 		s.free--
 		next.slot.held = true
 		next.slot.lane.held++
@@ -138,6 +151,13 @@ func (s *Scheduler) grant() {
 		}
 		close(next.granted)
 	}
+}
+
+func (s *Scheduler) outranks(a, b *Slot) bool {
+	if pressing := a.pressing(); s.turns%fairTurn != 0 && pressing != b.pressing() {
+		return pressing
+	}
+	return a.lane.held < b.lane.held
 }
 
 func (s *Scheduler) eligible(w *waiter) bool {

@@ -59,7 +59,7 @@ func (w *bench) create(n int, compositions ...string) figures {
 	}
 	took := w.must(ready, 10*time.Minute+time.Duration(n)*time.Second/2).Sub(start)
 	// Work that trails the last Ready is part of the cost.
-	time.Sleep(h.Quiet)
+	w.settle()
 	return figures{
 		"s":         took.Seconds(),
 		"cpu-s":     w.cpuSeconds() - cpu,

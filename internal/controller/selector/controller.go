@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -84,11 +85,18 @@ func New(c *Controller) *Controller {
 
 // Notify takes in a change to an XR.
 func (c *Controller) Notify(e watch.Event) {
-	if e.Initial {
+	if e.Initial && !unanswered(e.New) {
 		c.queue.Add(e.Name, queue.Low)
 	} else {
 		c.queue.Add(e.Name, queue.High)
 	}
+}
+
+// unanswered reports whether an XR was created, edited or deleted while no core ran.
+func unanswered(xr *unstructured.Unstructured) bool {
+	return !slices.ContainsFunc(apply.Conditions(xr), func(c corev2.Condition) bool {
+		return c.Type == corev2.TypeSynced && c.ObservedGeneration == xr.GetGeneration()
+	})
 }
 
 // Reconsider selects again for the XRs that a change to the named Composition,
