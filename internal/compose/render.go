@@ -80,6 +80,7 @@ func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {
 	if name, ns := from[xcrd.LabelKeyClaimName], from[xcrd.LabelKeyClaimNamespace]; name != "" && ns != "" {
 		labels[xcrd.LabelKeyClaimName], labels[xcrd.LabelKeyClaimNamespace] = name, ns
 	}
+	keepBlankClaim(labels, observed)
 	if ns := o.GetNamespace(); xr.GetNamespace() != "" && ns != xr.GetNamespace() {
 		r.Displaced = ns
 	}
@@ -88,6 +89,20 @@ func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {
 	}
 	o.SetNamespace(cmp.Or(xr.GetNamespace(), o.GetNamespace()))
 	return nil
+}
+
+// keepBlankClaim keeps the empty claim labels that Crossplane v1 gives the
+// resources of an XR with no claim. Dropping them would wake every provider.
+func keepBlankClaim(labels map[string]any, observed *unstructured.Unstructured) {
+	if observed == nil {
+		return
+	}
+	for _, key := range []string{xcrd.LabelKeyClaimName, xcrd.LabelKeyClaimNamespace} {
+		had, _, _ := unstructured.NestedFieldNoCopy(observed.Object, "metadata", "labels", key)
+		if _, set := labels[key]; !set && had == "" {
+			labels[key] = ""
+		}
+	}
 }
 
 // rootOf returns the name of the outermost XR, which nested ones carry too.

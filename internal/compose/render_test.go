@@ -118,3 +118,11 @@ func TestRefsAreSortedByTheirJoinedFields(t *testing.T) {
 	SortRefs(got)
 	check(t, "the order", got, want)
 }
+
+func TestOnlyBlankClaimLabelsAreKept(t *testing.T) {
+	s := &script{
+		answers:  []string{desires("r metadata: {}")},
+		observed: map[string]string{"r": "{metadata: {name: old, labels: {crossplane.io/claim-name: '', crossplane.io/claim-namespace: former}}}"},
+	}
+	check(t, "the labels", s.plan(t).Resources[0].Object.GetLabels(), map[string]string{"crossplane.io/composite": "app", "crossplane.io/claim-name": ""})
+}
