@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -190,6 +191,10 @@ func unawarePipelineCanBeOverruled(w world) {
 	w.hold("app-m0")
 	w.xrs.Delete("app")
 	w.xrs.Await("app", h.Synced, deleting("Waiting for the pipeline to stop desiring resources: m0, m1"))
+
+	if out, _ := w.RunAsAdmin("beta", "explain", "-n", w.ID, w.xrs.CRDName()+"/app"); !strings.Contains(out, "stop desiring resources: m0, m1") {
+		w.T.Errorf("explain does not say what the XR waits for:\n%s", out)
+	}
 
 	// What is taken from an XR that is going is not taken back.
 	w.ConfigMaps().Patch("app-m1", "metadata: {ownerReferences: null}")

@@ -14,8 +14,10 @@ import (
 )
 
 const (
-	// survey is how long changes are gathered before all XRs are looked over.
-	survey = time.Second
+	// Changes are gathered for minRest before all XRs are looked over, and for
+	// restFactor times as long as that last took.
+	minRest    = time.Second
+	restFactor = 20
 
 	// handover is how long a new leader's passes have to take up the informers.
 	// One that none has asked for by then stops, and lists again if need be.
@@ -63,15 +65,17 @@ func (s *Standby) Start(ctx context.Context) error {
 	defer s.hold(nil, nil)
 
 	var due, over <-chan time.Time
+	var took time.Duration
 	for elected := s.elected; ; {
 		select {
 		case <-s.changed:
 			if due == nil {
-				due = time.After(survey)
+				due = time.After(max(minRest, restFactor*took))
 			}
 		case <-due:
-			due = nil
+			began := time.Now()
 			s.survey(ctx)
+			due, took = nil, time.Since(began)
 		case <-elected:
 			elected, over = nil, time.After(handover)
 		case <-over:

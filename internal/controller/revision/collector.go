@@ -11,12 +11,8 @@ import (
 
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/tools/pager"
 	"k8s.io/client-go/util/retry"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -24,7 +20,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
-	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/selector"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -33,7 +28,7 @@ const (
 	reasonCollect = "CollectRevisions"
 
 	// gather spares a rollout one count of all XRs for each XR that moves.
-	gather = time.Second
+	gather = 3 * time.Second
 )
 
 // A collector enforces unusedRevisionHistoryLimit. The caches say when there may
@@ -46,15 +41,6 @@ type collector struct {
 	// audiences maps a Composition that has more revisions than its limit to
 	// its *audience.
 	audiences sync.Map
-}
-
-// An audience is the XRs and claims that could use a Composition's revisions.
-type audience struct {
-	layout compose.Layout
-	kinds  []*watch.Informer
-	stops  []func()
-	// byDefault is the use that the XRD gives to XRs yet to come.
-	byDefault use
 }
 
 func kindOf(t xpv1.TypeReference) schema.GroupKind {
@@ -185,42 +171,4 @@ func (c *collector) limited(ctx context.Context, o client.Object) []reconcile.Re
 		}
 	}
 	return requests
-}
-
-func (a *audience) stop() {
-	for _, stop := range a.stops {
-		stop()
-	}
-}
-
-func (a *audience) cached(ctx context.Context) (uses, error) {
-	us := uses{a.byDefault: true}
-	for _, inf := range a.kinds {
-		if err := inf.Ready(ctx); err != nil {
-			return nil, err
-		}
-		for _, name := range inf.Names() {
-			us[useOf(inf.Cached(name), a.layout)] = true
-		}
-	}
-	return us, nil
-}
-
-// live covers all namespaces, even if core watches only its own.
-func (a *audience) live(ctx context.Context) (uses, error) {
-	us := uses{a.byDefault: true}
-	for _, inf := range a.kinds {
-		list := func(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
-			return inf.Client("").List(ctx, o)
-		}
-		err := pager.New(list).EachListItem(ctx, metav1.ListOptions{}, func(o runtime.Object) error {
-			us[useOf(o.(*unstructured.Unstructured), a.layout)] = true
-			return nil
-		})
-		if err != nil {
-			// Not wrapped: a 404 here is no lost race, and no event would retry it.
-			return nil, fmt.Errorf("cannot list %s: %s", inf.Mapping().Resource.GroupResource(), err.Error())
-		}
-	}
-	return us, nil
 }

@@ -70,7 +70,7 @@ func TestInvalidSpecsNameTheCause(t *testing.T) {
 		"compositeTypeRef: {apiVersion: a/b/c}":          `compositeTypeRef: apiVersion "a/b/c"`,
 		"pipeline: []":                                   "no steps",
 		"pipeline: [{step: s, functionRef: {name: ''}}]": `step "s": functionRef.name is empty`,
-		"pipeline: [{step: s, function: example.org/f}]": "use functionRef",
+		"pipeline: [{step: s, function: example.org/f}]": "digest",
 
 		step("credentials: [{name: c, source: Secret, secretRef: {name: x}}]"):          `credentials "c": secretRef needs`,
 		step("requirements: {requiredSchemas: [{requirementName: r, apiVersion: v1}]}"): `required schema "r": kind is empty`,
