@@ -103,6 +103,9 @@ type Request struct {
 
 	// ResourceVersion, if set, makes it fail should the object have changed.
 	ResourceVersion string
+
+	// then, if set, is sent next, on condition that nothing comes between.
+	then *Request
 }
 
 // Compare finds what the request would alter in an object.
@@ -115,6 +118,9 @@ func (r Request) Compare(live *unstructured.Unstructured) Diff {
 
 // Send makes the request.
 func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstructured.Unstructured, error) {
+	if r.then != nil {
+		return r.SendChanges(ctx, c, nil)
+	}
 	body := &unstructured.Unstructured{Object: maps.Clone(r.Intent.Object)}
 	body.Object["metadata"] = maps.Clone(child(body.Object, "metadata"))
 	body.SetUID(r.UID)
@@ -140,6 +146,16 @@ func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstru
 // empties a map or a list does not store it: the API server drops a list, and
 // turns a map into null, which it may then refuse. A second apply stores both.
 func (r Request) SendChanges(ctx context.Context, c dynamic.ResourceInterface, changes []Change) (*unstructured.Unstructured, error) {
+	if r.then != nil {
+		next := *r.then
+		r.then = nil
+		result, err := r.SendChanges(ctx, c, changes)
+		if err != nil {
+			return nil, err
+		}
+		next.ResourceVersion = result.GetResourceVersion()
+		return next.Send(ctx, c)
+	}
 	result, err := r.Send(ctx, c)
 	if r.Merge {
 		return result, err

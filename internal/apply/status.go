@@ -22,6 +22,8 @@ type Status struct {
 	owners owners
 	fields map[string]any
 	merge  bool
+	// applied is what fields began as.
+	applied map[string]any
 
 	conditions []corev2.Condition
 	mine       map[corev2.ConditionType]bool
@@ -39,6 +41,7 @@ func NewStatus(xr *unstructured.Unstructured) *Status {
 	}
 	if node, ok := s.owners.ours(); ok && (owners{{node: node}}).granular() {
 		s.fields, _ = extract(child(xr.Object, "status"), node).(map[string]any)
+		s.applied = maps.Clone(s.fields)
 	}
 	for _, c := range conditionsIn(s.fields) {
 		s.mine[c.Type] = true
@@ -156,14 +159,41 @@ func (s *Status) Fields() (*unstructured.Unstructured, Diff) {
 	return intent, w.done()
 }
 
-// Request returns the apply that stores the status. It is conditional, so a
+// Request returns the write that stores the status. It is conditional, so a
 // status never lands on an XR other than the one it describes.
 func (s *Status) Request() Request {
+	updated := func(key string) bool { return slices.Contains(s.owners.under(prefixField+key).others(), ManagerCore) }
+	if s.merge || !slices.ContainsFunc(Bookkeeping, updated) {
+		return s.request(s.whole(s.merge), s.merge)
+	}
+
+	// Upstream has updated this status, and so the bookkeeping is patched in its
+	// name. An apply would take the changed leaves and leave upstream their parents.
+	// Its own apply, which omits them, would then be invalid for ever.
+	books, fields := s.whole(true), maps.Clone(s.fields)
+	maps.DeleteFunc(books, func(key string, _ any) bool { return !slices.Contains(Bookkeeping, key) })
+	for _, key := range Bookkeeping {
+		if delete(fields, key); s.applied[key] != nil {
+			fields[key] = s.applied[key]
+		}
+	}
+	patch, apply := s.request(books, true), s.request(fields, false)
+	if _, d := s.Fields(); len(d.Changes) == 0 && d.Misowned == 0 {
+		return patch
+	}
+	if s.Flipped || s.Moved || s.Reworded {
+		apply.then = &patch
+	}
+	return apply
+}
+
+// whole returns the status as a merge patch or an apply has to put it.
+func (s *Status) whole(merge bool) map[string]any {
 	// A message that another manager shares stays unless it is overwritten.
-	shared := len(s.owners.under(prefixField+"conditions").others()) > 0
+	shared := !merge && len(s.owners.under(prefixField+"conditions").others()) > 0
 	var conditions []any
 	for _, c := range s.conditions {
-		if !s.mine[c.Type] && !s.merge {
+		if !s.mine[c.Type] && !merge {
 			continue
 		}
 		m := map[string]any{
@@ -182,10 +212,14 @@ func (s *Status) Request() Request {
 	if len(conditions) > 0 {
 		status["conditions"] = conditions
 	}
+	return status
+}
+
+func (s *Status) request(status map[string]any, merge bool) Request {
 	intent := Skeleton(s.xr)
 	intent.Object["status"] = status
 	return Request{
-		Intent: intent, Manager: ManagerComposite, Merge: s.merge, Subresource: "status",
+		Intent: intent, Manager: ManagerComposite, Merge: merge, Subresource: "status",
 		UID: s.xr.GetUID(), ResourceVersion: s.xr.GetResourceVersion(),
 	}
 }

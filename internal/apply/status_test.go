@@ -87,11 +87,37 @@ func TestStatusRemovesOnlyWhatThePipelineDrops(t *testing.T) {
 }
 
 func TestStatusClearsAMessageThatAnUpdateLeft(t *testing.T) {
+	for _, manager := range []string{ManagerCore, them} {
+		s := newXR(t)
+		patchAs(manager, `{status: {conditions: [{type: Ready, status: "False", reason: Creating, message: old}]}}`, "status")(s)
+		status := NewStatus(s.live)
+		status.Set(corev2.Available())
+		s.store(status)
+		equal(t, "conditions after "+manager, s.conditions(), "[Ready=True()]")
+	}
+}
+
+// Upstream applies the pipeline's fields alone, and updates the rest.
+func TestStatusCanBeHandedBackToUpstream(t *testing.T) {
 	s := newXR(t)
-	patchAs(ManagerCore, `{status: {conditions: [{type: Ready, status: "False", reason: Creating, message: old}]}}`, "status")(s)
+	upstream := func(fields string) {
+		intent := Skeleton(s.live)
+		intent.Object["status"] = parse(fields).Object
+		s.took(Request{Intent: intent, Manager: ManagerComposite, Subresource: "status"}.Send(t.Context(), s.client))
+	}
+	upstream("{text: a, size: 1}")
+	patchAs(ManagerCore, `{status: {lastHandledReconcileAt: then, conditions: [{type: Ready, status: "False", reason: Creating}]}}`, "status")(s)
+
 	status := NewStatus(s.live)
+	status.SetFields(parse("{text: b, set: [a]}").Object)
+	status.Keep("lastHandledReconcileAt", "now")
 	status.Set(corev2.Available())
 	s.store(status)
+	equal(t, "our fields", s.field("status.text")+s.field("status.size")+s.field("status.set"), `"b"null["a"]`)
+
+	upstream("{text: c}")
+	equal(t, "upstream's fields", s.field("status.text")+s.field("status.set"), `"c"null`)
+	equal(t, "bookkeeping", s.field("status.lastHandledReconcileAt"), `"now"`)
 	equal(t, "conditions", s.conditions(), "[Ready=True()]")
 }
 
