@@ -12,7 +12,7 @@ DIST_PLATFORMS  ?= linux_amd64 linux_arm64 darwin_amd64 darwin_arm64
 
 # A release's bytes depend on the version of Go and on these settings, so none is left to the machine.
 RELEASE_GO ?= go1.26.8
-release_go  = GOTOOLCHAIN=$(RELEASE_GO) GOFLAGS=-mod=readonly GOWORK=off GOAMD64=v1 GOARM64=v8.0 GOFIPS140=off go
+release_go  = GOTOOLCHAIN=$(RELEASE_GO) GOFLAGS=-mod=readonly GOWORK=off GOEXPERIMENT= GOAMD64=v1 GOARM64=v8.0 GOFIPS140=off go
 binaries    = $(1:%=bin/release/%/crossplane)
 
 .PHONY: help build run servers test lint generate verify deflake bench image dist test-release test-swap soak FORCE
