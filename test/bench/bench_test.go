@@ -68,21 +68,20 @@ func measure(m *testing.M) error {
 // compare runs a workload on our binary and on upstream's, if one is given.
 func compare(b *testing.B, workload func(*bench)) {
 	b.Helper()
-	compareWith(b, "UPSTREAM", workload)
+	other := side{name: upstream, binary: os.Getenv("UPSTREAM"), crds: os.Getenv("UPSTREAM_CRDS")}
+	if _, err := os.Stat(other.crds); other.binary != "" && err != nil {
+		b.Fatalf("UPSTREAM needs UPSTREAM_CRDS, the directory cluster/crds of its source: %v", err)
+	}
+	compareWith(b, other, workload)
 }
 
-// compareWith takes the other binary from a variable, and its CRDs from the
-// variable of that name and _CRDS. The two take turns, so that a machine whose
-// speed drifts favours neither.
-func compareWith(b *testing.B, variable string, workload func(*bench)) {
+// compareWith lets the two take turns, so that a machine whose speed drifts
+// favours neither.
+func compareWith(b *testing.B, other side, workload func(*bench)) {
 	b.Helper()
 	sides := []side{stillplane}
-	if binary := os.Getenv(variable); binary != "" {
-		crds := os.Getenv(variable + "_CRDS")
-		if _, err := os.Stat(crds); err != nil {
-			b.Fatalf("%s needs %[1]s_CRDS, the directory cluster/crds of its source: %v", variable, err)
-		}
-		sides = append(sides, side{name: upstream, binary: binary, crds: crds})
+	if other.binary != "" {
+		sides = append(sides, other)
 	}
 	for range runs {
 		for _, s := range sides {

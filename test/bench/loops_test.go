@@ -2,6 +2,7 @@ package bench
 
 import (
 	"crypto/rand"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -79,7 +80,7 @@ func BenchmarkNull(b *testing.B) {
 
 // BenchmarkLegacy is compared with Crossplane v1, as v2 refuses the Composition.
 func BenchmarkLegacy(b *testing.B) {
-	compareWith(b, "UPSTREAM_V1", func(w *bench) {
+	compareWith(b, side{name: upstream, binary: os.Getenv("UPSTREAM_V1")}, func(w *bench) {
 		widgets, configs := w.Own("Widget", h.Cluster).Install(), w.Own("ProviderConfig", h.Cluster).Install()
 		xrs, claims := w.ClaimXRD("XApp", "App", h.XRSchema)
 		w.CompositionOf("main", xrs, "mode: Resources, resources: [{name: contested, %s}, {name: config, %s}]",

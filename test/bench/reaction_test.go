@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -12,9 +13,22 @@ import (
 func BenchmarkRepair(b *testing.B) {
 	compare(b, func(w *bench) {
 		w.define()
-		w.widgets.As("provider").Provide(h.MarkReady)
+		var slow atomic.Bool
+		w.widgets.As("provider").Provide(func(o h.Object) string {
+			if slow.Load() {
+				return ""
+			}
+			return h.MarkReady(o)
+		})
 		w.repeat("Drift", func(i int) figures { return w.repair(fmt.Sprint("drift", i), w.main, drift) })
-		w.repeat("Delete", func(i int) figures { return w.repair(fmt.Sprint("delete", i), w.main, h.Kind.Delete) })
+		w.repeat("Delete", func(i int) figures {
+			defer slow.Store(false)
+			return w.repair(fmt.Sprint("delete", i), w.main, func(widgets h.Kind, name string) {
+				slow.Store(true)
+				widgets.Delete(name)
+			})
+		})
+		w.repeat("Recover", func(i int) figures { return w.repair(fmt.Sprint("recover", i), w.main, h.Kind.Delete) })
 		w.repeat("Status", func(i int) figures {
 			xr := fmt.Sprint("status", i)
 			widget := w.twenty(xr, w.main)

@@ -79,6 +79,7 @@ func rows() []row {
 		add(name, "ms", "time, ms", half)
 		add(name, "writes", "writes", atMost(float64(1+i)))
 	}
+	add("Recover", "writes", "writes until Ready again", target{})
 	title = "Status"
 	add("Status", "writes", "writes", none)
 	title = "Wide"

@@ -122,6 +122,7 @@ func (s *Suite) grant(ctx context.Context, name string, rules ...rbacv1.PolicyRu
 // settings must not reach the binary.
 func (s *Suite) command(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, s.binary, args...)
+	cmd.Args[0] = "crossplane" // Upstream's binary takes its field manager from this.
 	cmd.Env = []string{
 		"HOME=" + s.dir,
 		"KUBECONFIG=" + filepath.Join(s.dir, "core.kubeconfig"),
