@@ -97,6 +97,27 @@ func TestControllerConfig(t *testing.T) {
 	w.still()
 }
 
+func TestNewRevisionsAreNamedAsTheExistingOnes(t *testing.T) {
+	w := alone(t)
+	revisions, name := w.revisions(w.configurations), w.Name("c")
+	push := func(version string) (image, suffix string) {
+		image = w.Push("c:"+version, w.about("Configuration"), release(version))
+		return image, "-" + strings.TrimPrefix(w.Digest(image), "sha256:")[:12]
+	}
+	image, suffix := push("v1.0.0")
+	revisions.Create(name+suffix, "{metadata: {labels: {pkg.crossplane.io/package: %s}}, spec: {image: %q, revision: 1, desiredState: Active}}", name, image)
+	w.install(w.configurations, "c", image)
+
+	image, suffix = push("v2.0.0")
+	if got := w.move(w.configurations, name, image); got != name+suffix {
+		t.Errorf("the upgrade is revision %s, want %s", got, name+suffix)
+	}
+	image = w.Push("fn:v1.0.0", w.about("Function"))
+	if fn, got := w.install(w.functions, "fn", image); !strings.HasPrefix(w.Digest(image), "sha256:"+strings.TrimPrefix(got, fn+"-")) {
+		t.Errorf("the new package's revision is %s, which is not named after %s", got, w.Digest(image))
+	}
+}
+
 func TestAV120DefaultInAPackagedCompositionStays(t *testing.T) {
 	w := parallel(t)
 	composition := fmt.Sprintf("{apiVersion: apiextensions.crossplane.io/v1, kind: Composition, metadata: {name: %s}, spec: {compositeTypeRef: {apiVersion: %s/v1, kind: App}, pipeline: [{step: s, functionRef: {name: f}}]}}", w.ID, w.group)

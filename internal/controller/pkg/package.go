@@ -3,14 +3,11 @@ package pkg
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/crossplane/crossplane-runtime/v2/pkg/xpkg"
 	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -148,27 +145,6 @@ func (r *packages) choose(ctx context.Context, p pkgv1.Package, src pkgstore.Sou
 	return c, err
 }
 
-// revisionName is the name that Crossplane's main branch gives a revision.
-func revisionName(pkg, digest string, generation int64) string {
-	return xpkg.FriendlyID(pkg, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s|%d", hexOf(digest), generation))))
-}
-
-func hexOf(digest string) string { return digest[strings.Index(digest, ":")+1:] }
-
-// holds reports whether a revision is of the image with a digest. One that
-// Crossplane made shows that only by its name, in one of two ways.
-func holds(p pkgv1.Package, rev pkgv1.PackageRevision, digest string) bool {
-	if pinned := rev.GetAnnotations()[pkgstore.AnnotationDigest]; pinned != "" {
-		return pinned == digest
-	}
-	for generation := p.GetGeneration(); generation > 0; generation-- {
-		if rev.GetName() == revisionName(p.GetName(), digest, generation) {
-			return true
-		}
-	}
-	return rev.GetName() == xpkg.FriendlyID(p.GetName(), hexOf(digest))
-}
-
 // stay reports that no revision could be chosen, and leaves all as they are.
 func (r *packages) stay(ctx context.Context, p pkgv1.Package, revs []pkgv1.PackageRevision, cause error) error {
 	message := steady.Brief(cause)
@@ -217,7 +193,7 @@ func (r *packages) install(ctx context.Context, p pkgv1.Package, c choice, revs 
 		return nil, errors.Join(errors.New("the package may be gone"), err)
 	}
 	rev := r.revision()
-	rev.SetName(revisionName(p.GetName(), c.digest, p.GetGeneration()))
+	rev.SetName(r.revisionName(ctx, p, c.digest, revs))
 	rev.SetLabels(map[string]string{pkgv1.LabelParentPackage: p.GetName()})
 	specify(rev)
 	if err := r.createRevision(ctx, p, rev); err != nil {

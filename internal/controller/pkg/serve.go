@@ -14,6 +14,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
@@ -162,6 +163,7 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 	if err != nil {
 		return nil, fmt.Errorf("cannot write Secret %q: %w", name, err)
 	}
+	p.ledger.secrets[name] = secret.DeepCopy()
 	if len(secret.Data[corev1.TLSCertKey]) == 0 {
 		return nil, steady.Await(fmt.Errorf("there is no tls.crt in Secret %q", name))
 	}
@@ -172,8 +174,11 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 // metadata is watched, so the ledger keeps those that the revision uses.
 func (p *pass) secret(ctx context.Context, name string) (*corev1.Secret, error) {
 	s, seen := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: p.Store.Namespace, Name: name}}, steady.Metadata(secretKind)
-	if kept := p.ledger.secrets[name]; kept != nil && p.Client.Get(ctx, client.ObjectKeyFromObject(s), seen) == nil && seen.ResourceVersion == kept.ResourceVersion {
-		return kept.DeepCopy(), nil
+	if kept := p.ledger.secrets[name]; kept != nil && p.Client.Get(ctx, client.ObjectKeyFromObject(s), seen) == nil {
+		// The cache may not have heard of our own write yet.
+		if order, err := resourceversion.CompareResourceVersion(seen.ResourceVersion, kept.ResourceVersion); err == nil && order <= 0 {
+			return kept.DeepCopy(), nil
+		}
 	}
 	if err := p.Live.Get(ctx, client.ObjectKeyFromObject(s), s); client.IgnoreNotFound(err) != nil {
 		return nil, fmt.Errorf("cannot get Secret %q: %w", name, err)
