@@ -11,6 +11,7 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
+	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/metrics"
@@ -84,7 +85,8 @@ func (c *controllers) operationChanged(e watch.Event) {
 	switch {
 	case ended(e):
 		c.operations.changed(e)
-	case e.Old == nil || e.Old.GetGeneration() != e.New.GetGeneration():
+	// One that we created is in the cache before its first event.
+	case e.Old == nil || e.Old.GetGeneration() != e.New.GetGeneration() || len(apply.Conditions(e.New)) == 0:
 		c.operations.queue.Add(e.Name.Name, priority)
 	}
 }
