@@ -44,7 +44,10 @@ func loadCoreKinds() (coreKinds, error) {
 		core.kinds[schema.GroupResource{Group: crd.Spec.Group, Resource: names.Plural}] = names.Kind
 		for _, v := range crd.Spec.Versions {
 			gv := schema.GroupVersion{Group: crd.Spec.Group, Version: v.Name}
-			core.mapper.AddSpecific(gv.WithKind(names.Kind), gv.WithResource(names.Plural), gv.WithResource(names.Singular), scope)
+			// A cache asks for the scope of a list by the list's own kind.
+			for _, kind := range []string{names.Kind + "List", names.Kind} {
+				core.mapper.AddSpecific(gv.WithKind(kind), gv.WithResource(names.Plural), gv.WithResource(names.Singular), scope)
+			}
 		}
 	}
 	return core, nil

@@ -86,12 +86,16 @@ func (c *call) list() (object, error) {
 	}
 	c.world.noteList(c.resource, versionOf(view(page).GetResourceVersion()))
 
+	states, _, _ := c.world.since(c.resource, 0)
+	ours := make(map[key]bool, len(states))
+	for _, s := range states {
+		ours[s.key] = true
+	}
 	items, _ := page["items"].([]any)
 	items = slices.DeleteFunc(items, func(item any) bool {
 		o, _ := item.(object)
-		return c.world.get(key{c.resource, view(o).GetNamespace(), view(o).GetName()}) != nil
+		return ours[key{c.resource, view(o).GetNamespace(), view(o).GetName()}]
 	})
-	states, _, _ := c.world.since(c.resource, 0)
 	for _, s := range states {
 		if view(page).GetContinue() == "" && !s.gone && wanted(s.key, s.labels) {
 			o, err := decode(s.body)
@@ -137,7 +141,9 @@ func (c *call) watch() (*http.Response, error) {
 		return c.respond(nil, err)
 	}
 	r, w := io.Pipe()
-	go func() { w.CloseWithError(c.stream(json.NewEncoder(w), wanted, versionOf(query.Get("resourceVersion")))) }()
+	go func() {
+		w.CloseWithError(c.stream(json.NewEncoder(w), wanted, versionOf(query.Get("resourceVersion"))))
+	}()
 	return c.response(http.StatusOK, r), nil
 }
 

@@ -96,9 +96,9 @@ func abridge(paths []string) string {
 // troubles returns the new messages of false conditions. The controllers have
 // kept Secrets out of those.
 func troubles(name string, was, is object) (remarks []string) {
-	before := apply.Conditions(view(was))
+	before := byKey(child(was, "status")["conditions"], "type")
 	for _, c := range apply.Conditions(view(is)) {
-		if c.Status == corev1.ConditionFalse && c.Message != "" && !slices.ContainsFunc(before, c.Equal) {
+		if c.Status == corev1.ConditionFalse && c.Message != "" && c.Message != child(before, string(c.Type))["message"] {
 			remarks = append(remarks, name+": "+c.Message)
 		}
 	}
