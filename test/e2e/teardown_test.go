@@ -72,6 +72,7 @@ func TestDeletionPolicies(t *testing.T) {
 		"Foreground": foregroundNeedsNoComposition, "Order": pipelineOrdersDeletion, "Failures": failingPipelineDeletesNothing,
 		"Unaware": unawarePipelineCanBeOverruled, "Nested": nestedXRsKeepTheirOrder, "Cascade": cascadeOverrulesThePolicy,
 		"Usage": usagesOrderAForegroundTeardown, "XRD": xrdWaitsForTeardown, "Claim": claimsAreDeletedInTheBackground,
+		"Loop": loopingTeardownIsDamped,
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := parallel(t)
@@ -206,6 +207,20 @@ func unawarePipelineCanBeOverruled(w world) {
 	w.unhold("app-m0")
 	w.xrs.AwaitGone("app")
 	w.ConfigMaps().Expect("app-m1", alive, h.Len("metadata.ownerReferences", 0))
+}
+
+func loopingTeardownIsDamped(w world) {
+	composition := w.deletedBy(w.xrs, "Pipeline", w.Function("fn", func(c *h.Call) {
+		if c.XR.Deleting() && c.Observed("backup") == nil {
+			c.Put("backup", w.ConfigMaps(), "")
+		}
+	}))
+	w.start("app", "spec: {}")
+	w.xrs.Delete("app")
+	w.xrs.Await("app", deleting(), damped("Oscillation", "backup"))
+
+	w.Compositions().Patch(composition, "spec: {deletionPolicy: Foreground}")
+	w.xrs.AwaitGone("app")
 }
 
 func nestedXRsKeepTheirOrder(w world) {

@@ -3,6 +3,7 @@ package composite
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -44,9 +45,13 @@ func (p *pass) reviewMembership(ctx context.Context) membership {
 	desired := make(map[compose.Identity]bool, len(p.tasks))
 	var names []any
 	var joining []*task
+	maps.DeleteFunc(p.memory.dropped, func(id compose.Identity, _ bool) bool { return !p.observed.referred[id] })
 	for _, t := range p.tasks {
-		desired[t.ref.Identity()], names = true, append(names, t.Name)
-		if t.err == nil && p.observed.byName[t.Name] == nil && !p.observed.referred[t.ref.Identity()] {
+		id := t.ref.Identity()
+		desired[id], names = true, append(names, t.Name)
+		if o := p.observed.byName[t.Name]; o != nil && !meta.WasDeleted(o) {
+			delete(p.memory.dropped, id)
+		} else if t.err == nil && o == nil && (!p.observed.referred[id] || p.memory.dropped[id]) {
 			joining = append(joining, t)
 		}
 	}
@@ -144,6 +149,10 @@ func (p *pass) collect(ctx context.Context, leaving []found) (going []found, err
 		}
 		if p.retains() {
 			going, p.going = append(going, f), append(p.going, f.name)
+			if p.memory.dropped == nil {
+				p.memory.dropped = map[compose.Identity]bool{}
+			}
+			p.memory.dropped[ref.Identity()] = true
 		}
 	}
 	if len(doomed) == 0 {

@@ -47,6 +47,9 @@ type memory struct {
 	refs                 []compose.Ref
 	resources            map[string]*resourceMemory
 	status, spec, secret apply.Memory
+	// dropped are the refs that stay only because their objects were slow to go.
+	// To desire one of those again is to bring a resource back.
+	dropped map[compose.Identity]bool
 	// published is when the connection Secret was written, until the status says so.
 	published time.Time
 	hints     map[string]*fnv1.Requirements
