@@ -62,7 +62,7 @@ func (m Migrator) vacate(ctx context.Context, live *definition, want *spec, writ
 	case moving && converts(bridge):
 		err = m.tryWebhook(ctx, live, bridge, write)
 	case moving:
-		err = m.nothingLost(ctx, live, storage(want))
+		err = m.allFit(ctx, live, storage(want))
 	}
 	if err != nil {
 		return err
@@ -117,7 +117,7 @@ func (m Migrator) Check(ctx context.Context, live *definition, want *spec) error
 	if len(storedOf(live, removed)) == 0 || converts(Bridge(live, want)) {
 		return nil
 	}
-	if err := m.nothingLost(ctx, live, storage(want)); err != nil {
+	if err := m.allFit(ctx, live, storage(want)); err != nil {
 		return cannotDrop(live, removed, err)
 	}
 	return nil

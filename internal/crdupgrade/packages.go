@@ -58,7 +58,7 @@ func (m Migrator) move(ctx context.Context, from *definition, to *spec, dropped 
 	if !slices.Contains(dropped, current.Name) {
 		// The old provider's webhook, if it has one, knows both versions.
 		if !converts(&from.Spec) {
-			if err := m.nothingLost(ctx, from, current); err != nil {
+			if err := m.allFit(ctx, from, current); err != nil {
 				return err
 			}
 		}
@@ -75,7 +75,7 @@ func (m Migrator) move(ctx context.Context, from *definition, to *spec, dropped 
 			return fmt.Errorf("objects are stored in it, and no webhook can be relied on to convert them to %s; %s", next.Name, advice)
 		})
 	default:
-		err = m.nothingLost(ctx, from, next)
+		err = m.allFit(ctx, from, next)
 	}
 	if err != nil || !commit {
 		return err

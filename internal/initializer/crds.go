@@ -147,6 +147,7 @@ func (p *pass) revise(live, want *definition, s *spec) {
 	}
 	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationRelease, p.Release)
 	metav1.SetMetaDataAnnotation(&live.ObjectMeta, annotationDigest, digest(s))
+	delete(live.Annotations, annotationGenerator) // It is of the spec that was there.
 	maps.Copy(live.Annotations, want.Annotations)
 }
 

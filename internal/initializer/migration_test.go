@@ -160,6 +160,7 @@ func TestNothingChangesUnlessAllCan(t *testing.T) {
 	next := w.release("2.0.0", "v1")
 	refused(`Widget "crossplane-system/w000" would lose size, which v1 lacks`, next, edited("size:", "colour:"))
 	refused(`would lose size, which v1alpha1 lacks`, w.release("2.0.0", "v1alpha1"), edited("size:", "colour:"))
+	refused("would be invalid in v1, at colour", next, edited("properties: {", "required: [colour], properties: {colour: {type: string}, shape: {type: string, default: round}, "))
 	refused("field is immutable", next, edited("Namespaced", "Cluster"))
 
 	policy := create(t, fmt.Sprintf(`{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingAdmissionPolicy, metadata: {name: %s}, spec: {

@@ -160,8 +160,8 @@ func (p *pass) step(ctx context.Context, what string, do func(context.Context) e
 // noteRefusal lets a plan go on past a refusal, and returns any other error.
 func (p *pass) noteRefusal(err error) error {
 	_, refused := errors.AsType[refusal](err)
-	_, lossy := errors.AsType[*crdupgrade.LossError](err)
-	if !refused && !lossy && !errors.Is(err, errNotYet) {
+	_, misfit := errors.AsType[*crdupgrade.MisfitError](err)
+	if !refused && !misfit && !errors.Is(err, errNotYet) {
 		return err
 	}
 	p.mu.Lock()

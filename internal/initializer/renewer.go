@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/x509"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -91,13 +90,17 @@ func (r *Renewer) watch(ctx context.Context, watches *sync.WaitGroup) <-chan str
 
 // renew creates no Secret: an absent one may be the work of an uninstall.
 func (r *Renewer) renew(ctx context.Context, p *pass) (due time.Time, err error) {
+	// The CA is read last, so that it is no older than what it has signed.
+	server, serverErr := p.existing(ctx, r.ServerCert.Secret)
+	client, clientErr := p.existing(ctx, r.ClientCert.Secret)
 	ca, err := p.secret(ctx, r.CASecret)
-	if err != nil {
+	if err := errors.Join(serverErr, clientErr, err); err != nil {
 		return due, err
 	}
-	server, serverErr := r.leaf(ctx, p, ca, r.ServerCert.Secret)
-	client, clientErr := r.leaf(ctx, p, ca, r.ClientCert.Secret)
-	errs := []error{serverErr, clientErr}
+	r.observe(ca, server)
+	r.observe(ca, client)
+
+	var errs []error
 	note := func(next time.Time, err error) { due, errs = certs.Earliest(due, next), append(errs, err) }
 
 	if ca.ResourceVersion != "" && (len(ca.Data[corev1.TLSCertKey]) > 0 || len(r.hosts) > 0) {
@@ -120,8 +123,8 @@ func (r *Renewer) renew(ctx context.Context, p *pass) (due time.Time, err error)
 	return due, errors.Join(errs...)
 }
 
-// leaf returns a Secret, or nil if there is none.
-func (r *Renewer) leaf(ctx context.Context, p *pass, ca *corev1.Secret, name string) (*corev1.Secret, error) {
+// existing returns a Secret, or nil if there is none.
+func (p *pass) existing(ctx context.Context, name string) (*corev1.Secret, error) {
 	if name == "" {
 		return nil, nil
 	}
@@ -129,10 +132,16 @@ func (r *Renewer) leaf(ctx context.Context, p *pass, ca *corev1.Secret, name str
 	if err != nil || secret.ResourceVersion == "" {
 		return nil, err
 	}
-	if certs.Signed(ca, secret) {
-		r.hosts[name] = certs.Hosts(secret)
-	} else if _, ours := r.hosts[name]; !ours {
-		r.Log.Info(fmt.Sprintf("Not renewing the certificate in Secret %q: core did not issue it from the CA in Secret %q", name, ca.Name))
-	}
 	return secret, nil
+}
+
+func (r *Renewer) observe(ca, secret *corev1.Secret) {
+	if secret == nil {
+		return
+	}
+	if certs.Signed(ca, secret) {
+		r.hosts[secret.Name] = certs.Hosts(secret)
+	} else if _, ours := r.hosts[secret.Name]; !ours {
+		r.Log.Info("Not renewing a certificate that core did not issue from this CA", "secret", secret.Name, "ca", ca.Name)
+	}
 }

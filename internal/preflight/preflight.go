@@ -80,7 +80,7 @@ func (s *Survey) Run(ctx context.Context) ([]Finding, error) {
 			return nil, err
 		}
 	}
-	rest := sets.New[string]()
+	rest := sets.KeySet(unserved[s.Target])
 	for _, r := range s.rules {
 		rest.Insert(r.kinds...)
 	}
