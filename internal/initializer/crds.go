@@ -42,6 +42,7 @@ func (p *pass) installCRD(ctx context.Context, want *definition) error {
 	if why := p.newer(live, want); why != "" {
 		return p.keepCRD(ctx, live, want, why)
 	}
+	want = p.withV1Defaults(live, want)
 	if writtenBy(live) == p.Release && describes(live, want) {
 		want = want.DeepCopy()
 		want.Spec = *live.Spec.DeepCopy()
