@@ -18,6 +18,7 @@ type cli struct {
 
 	Render      renderCmd      `cmd:"" help:"Print what a Composition makes of an XR, without a cluster."`
 	Composition compositionCmd `cmd:"" help:"Work with Compositions."`
+	Operation   operationCmd   `cmd:"" help:"Work with Operations."`
 	Beta        betaCmd        `cmd:"" help:"Commands that may still change."`
 	Alpha       alphaCmd       `cmd:"" hidden:""`
 	Internal    internalCmd    `cmd:"" hidden:""`

@@ -42,9 +42,7 @@ func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*
 		meta.AddLabels(resource.Object, r.claimLabels())
 	}
 	if format.Results {
-		for _, result := range plan.Results {
-			out.addResult(map[string]any{"step": result.Step, "severity": result.Severity.String(), "message": result.Message})
-		}
+		out.addClassicResults(plan.Results)
 	}
 	if format.Context {
 		document := contextDocument(plan.Context)
@@ -54,6 +52,12 @@ func (r *Request) Classic(ctx context.Context, run xfn.Runner, format Format) (*
 		out.extra = append(out.extra, document)
 	}
 	return out, nil
+}
+
+func (o *Output) addClassicResults(results []compose.Result) {
+	for _, r := range results {
+		o.addResult(map[string]any{"step": r.Step, "severity": r.Severity.String(), "message": r.Message})
+	}
 }
 
 // unname puts back what a generated name replaced: nothing, or the null that a

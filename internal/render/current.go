@@ -13,24 +13,30 @@ import (
 
 // Current presents an outcome as Crossplane's CLI has since v2.3.
 func (r *Request) Current(outcome *Outcome, format Format) (*Output, error) {
-	out := &Output{XR: outcome.XR, Resources: outcome.Composed, Warnings: outcome.plan.warnings, idle: meta.IsPaused(r.XR) || meta.WasDeleted(r.XR)}
+	idle := meta.IsPaused(r.XR) || meta.WasDeleted(r.XR) && !compose.Waits(r.deletionPolicy())
+	out := &Output{XR: outcome.XR, Resources: outcome.Composed, Warnings: outcome.plan.warnings, idle: idle}
 	if format.FullXR {
 		out.XR = r.XR.DeepCopy()
 		merge(out.XR.Object, outcome.XR.Object)
 	}
-	errs := []error{fixTimes(out.XR)}
-	for _, resource := range out.Resources {
+	return out, out.finishCurrent(outcome, format)
+}
+
+// finishCurrent fixes the times, and adds the documents that were asked for.
+func (o *Output) finishCurrent(outcome *Outcome, format Format) error {
+	errs := []error{fixTimes(o.XR)}
+	for _, resource := range o.Resources {
 		errs = append(errs, fixTimes(resource.Object))
 	}
 	if format.Results {
 		for _, e := range outcome.Events {
-			out.addResult(map[string]any{"severity": EventType(e), "reason": e.Reason, "message": e.Message})
+			o.addResult(map[string]any{"severity": EventType(e), "reason": e.Reason, "message": e.Message})
 		}
 	}
 	if format.Context && outcome.Context != nil {
-		out.extra = append(out.extra, contextDocument(outcome.Context))
+		o.extra = append(o.extra, contextDocument(outcome.Context))
 	}
-	return out, errors.Join(errs...)
+	return errors.Join(errs...)
 }
 
 // EventType returns an event's type in Kubernetes.

@@ -1,28 +1,25 @@
 package render
 
 import (
-	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 
-	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	"google.golang.org/protobuf/types/known/structpb"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/utils/ptr"
 
-	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/render/manifest"
 	"github.com/stillplane/stillplane/internal/render/runtimes"
 )
 
-// Files are where a render's inputs are. Only XR and Composition must be set.
+// Files are where a render's inputs are. Only XR and Composition must be set, or
+// else Operation.
 type Files struct {
+	Operation, Watched              string
 	XR, Composition, XRD, Functions string
 	Observed, Required, Credentials []string
 	Schemas                         string
@@ -39,7 +36,7 @@ type Files struct {
 
 // Load returns the request, and the functions that its pipeline calls.
 func (f Files) Load() (*Request, []runtimes.Function, error) {
-	in, err := f.read()
+	in, err := f.readXR()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -47,27 +44,31 @@ func (f Files) Load() (*Request, []runtimes.Function, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	for _, check := range []func() error{r.applyDefaults, r.checkSelector, r.checkCredentials} {
+	for _, check := range []func() error{r.applyDefaults, r.checkSelector} {
 		if err := check(); err != nil {
 			return nil, nil, err
 		}
 	}
-	functions, err := f.functions(r)
+	functions, err := f.functions(r.pipeline(), r.Inputs)
 	return r, functions, err
 }
 
-func (f Files) read() (in Inputs, err error) {
-	if in.XR, err = readOne(f.XR, "composite resource"); err != nil {
+func (f Files) readXR() (in Inputs, err error) {
+	if in.XR, err = f.readOne(f.XR, "composite resource"); err != nil {
 		return in, err
 	}
-	if in.Composition, err = readOne(f.Composition, "Composition"); err != nil {
+	if in.Composition, err = f.readOne(f.Composition, "Composition"); err != nil {
 		return in, err
 	}
 	if f.XRD != "" {
-		if in.XRD, err = readOne(f.XRD, "XRD"); err != nil {
+		if in.XRD, err = f.readOne(f.XRD, "XRD"); err != nil {
 			return in, err
 		}
 	}
+	return f.readRest(in)
+}
+
+func (f Files) readRest(in Inputs) (_ Inputs, err error) {
 	if in.Observed, err = manifest.Read(f.Observed...); err != nil {
 		return in, err
 	}
@@ -85,9 +86,16 @@ func (f Files) read() (in Inputs, err error) {
 	return in, err
 }
 
-func readOne(path, what string) (*manifest.Object, error) {
+func (f Files) order() string {
+	if f.Operation != "" {
+		return operationArguments
+	}
+	return argumentOrder
+}
+
+func (f Files) readOne(path, what string) (*manifest.Object, error) {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		return nil, fmt.Errorf("%s: this is a directory; give the file that holds the %s (%s)", path, what, argumentOrder)
+		return nil, fmt.Errorf("%s: this is a directory; give the file that holds the %s (%s)", path, what, f.order())
 	}
 	objects, err := manifest.Read(path)
 	switch {
@@ -96,7 +104,7 @@ func readOne(path, what string) (*manifest.Object, error) {
 	case len(objects) == 0:
 		return nil, fmt.Errorf("%s: the file holds no object; give the file that holds the %s", path, what)
 	case len(objects) > 1:
-		return nil, objects[1].Errorf(nil, "%s follows %s; give a file that holds the %s alone (%s)", objects[1], objects[0], what, argumentOrder)
+		return nil, objects[1].Errorf(nil, "%s follows %s; give a file that holds the %s alone (%s)", objects[1], objects[0], what, f.order())
 	}
 	return objects[0], nil
 }
@@ -160,90 +168,4 @@ func (r *Request) checkSelector() error {
 		}
 	}
 	return nil
-}
-
-// checkCredentials finds a missing Secret before any function is started.
-func (r *Request) checkCredentials() error {
-	secrets := slices.Concat(r.Credentials, r.Required, r.Observed)
-	for i, step := range r.revision.Pipeline {
-		for j, c := range step.Credentials {
-			if c.Source != xpv1.FunctionCredentialsSourceSecret || ptr.Deref(c.ResolvePolicy, "") == xpv1.CredentialResolvePolicyOptional {
-				continue
-			}
-			want := compose.Ref{APIVersion: "v1", Kind: "Secret", Namespace: c.SecretRef.Namespace, Name: c.SecretRef.Name}
-			if !slices.ContainsFunc(secrets, func(o *manifest.Object) bool { return compose.RefTo(o.Unstructured) == want }) {
-				return r.Composition.Errorf(stepPath(i, "credentials", strconv.Itoa(j), "secretRef"),
-					"step %q needs the Secret %q in namespace %q; give one with that name and namespace in --function-credentials", step.Step, want.Name, want.Namespace)
-			}
-		}
-	}
-	return nil
-}
-
-func (f Files) functions(r *Request) ([]runtimes.Function, error) {
-	listed, err := f.listed()
-	if err != nil {
-		return nil, err
-	}
-	called := map[string]runtimes.Function{}
-	for i, step := range r.revision.Pipeline {
-		name, path := compose.FunctionOf(step), stepPath(i, "functionRef", "name")
-		fn, ok := listed[name]
-		switch {
-		case f.Functions == "":
-			return nil, r.Composition.Errorf(path, "step %q calls function %q, but no Functions were given, and projects are not supported; %s", step.Step, name, argumentOrder)
-		case !ok:
-			return nil, r.Composition.Errorf(path, "step %q calls the unknown function %q; add it to %s, which lists %q", step.Step, name, f.Functions, slices.Sorted(maps.Keys(listed)))
-		}
-		called[name] = fn
-	}
-	return slices.SortedFunc(maps.Values(called), func(a, b runtimes.Function) int { return strings.Compare(a.Name, b.Name) }), nil
-}
-
-func (f Files) listed() (map[string]runtimes.Function, error) {
-	if f.Functions == "" {
-		return nil, nil
-	}
-	objects, err := manifest.Read(f.Functions)
-	if err != nil {
-		return nil, err
-	}
-	listed := make(map[string]runtimes.Function, len(objects))
-	for _, o := range objects {
-		fn, err := f.function(o)
-		if err != nil {
-			return nil, err
-		}
-		if other, taken := listed[fn.Name]; taken {
-			return nil, o.Errorf(at("metadata", "name"), "%s is also at %s; keep one", o, other.Origin)
-		}
-		listed[fn.Name] = fn
-	}
-	return listed, nil
-}
-
-func (f Files) function(o *manifest.Object) (fn runtimes.Function, err error) {
-	if version := o.GroupVersionKind().Version; !isKind(o, "pkg.crossplane.io", "Function") || version != "v1" && version != "v1beta1" {
-		return fn, o.Errorf(at("kind"), "%s is not a Function of pkg.crossplane.io, v1 or v1beta1; list only those here (%s)", o, argumentOrder)
-	}
-	var body struct {
-		Spec struct {
-			Package string `json:"package"`
-		} `json:"spec"`
-	}
-	if err := errors.Join(o.Require("metadata.name"), o.Decode(&body)); err != nil {
-		return fn, err
-	}
-	annotations := map[string]string{}
-	maps.Copy(annotations, o.GetAnnotations())
-	maps.Copy(annotations, f.Annotations)
-	fn, err = runtimes.Configure(o.GetName(), body.Spec.Package, annotations)
-	if bad, ok := errors.AsType[*runtimes.AnnotationError](err); ok {
-		if _, fromFlag := f.Annotations[bad.Key]; fromFlag {
-			return fn, fmt.Errorf("--function-annotations: %w", err)
-		}
-		return fn, o.Errorf(at("metadata", "annotations", bad.Key), "%w", err)
-	}
-	fn.Origin = o.Position("metadata", "name")
-	return fn, err
 }

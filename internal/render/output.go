@@ -25,6 +25,7 @@ type Format struct {
 
 // An Output is the documents of a render.
 type Output struct {
+	// XR is the first document, which for an Operation is that.
 	XR *unstructured.Unstructured
 	// Resources with an Err are not printed.
 	Resources []compose.Resource
@@ -32,7 +33,7 @@ type Output struct {
 	Warnings []string
 
 	extra []map[string]any
-	// idle is set if no pipeline ran.
+	// idle is set if the pass would leave all resources alone.
 	idle bool
 }
 

@@ -44,10 +44,4 @@ func (r *Request) compose(ctx context.Context, run xfn.Runner, w world, required
 	return p, nil
 }
 
-// locate puts the position of its step before a fatal result.
-func (r *Request) locate(err error) error {
-	if fatal, ok := errors.AsType[*compose.FatalError](err); ok {
-		return r.Composition.Errorf(stepPath(r.stepIndex(fatal.Step)), "%w", err)
-	}
-	return err
-}
+func (r *Request) locate(err error) error { return r.pipeline().locate(err) }

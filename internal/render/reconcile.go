@@ -25,7 +25,8 @@ import (
 	"github.com/stillplane/stillplane/internal/xfn"
 )
 
-// An Outcome is what one pass of the controller would write.
+// An Outcome is what one pass of the controller would write. For an Operation, XR
+// is that, and Composed what it applies.
 type Outcome struct {
 	XR       *unstructured.Unstructured
 	Composed []compose.Resource
@@ -130,8 +131,12 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 		out.note("ReconciliationPaused", "Reconciliation is paused via the pause annotation")
 		mark(corev2.ReconcilePaused().WithMessage("Reconciliation (including deletion) is paused via the pause annotation"))
 		return out, nil
-	case meta.WasDeleted(xr):
-		mark(corev2.Deleting())
+	case meta.WasDeleted(xr) && r.deletionPolicy() != compose.Pipeline:
+		var going []string
+		if r.deletionPolicy() == compose.Foreground {
+			going = out.drop(w.observed)
+		}
+		mark(out.plan.Deleting(going))
 		mark(corev2.ReconcileSuccess())
 		return out, nil
 	}
@@ -152,6 +157,24 @@ func (r *Request) pass(ctx context.Context, run xfn.Runner, w world) (*Outcome, 
 		return out, r.locate(err)
 	}
 	return out, r.conclude(out, xr, w)
+}
+
+// deletionPolicy is that of a core with --enable-function-controlled-deletion.
+func (r *Request) deletionPolicy() xpv1.CompositionDeletionPolicy {
+	if compose.Cascade(r.XR.Unstructured) != "" {
+		return compose.Background
+	}
+	return r.layout.DeletionPolicy(r.revision)
+}
+
+// drop deletes those of the resources that have a controller, and returns their names.
+func (o *Outcome) drop(resources map[string]*unstructured.Unstructured) (names []string) {
+	for _, name := range slices.Sorted(maps.Keys(resources)) {
+		if metav1.GetControllerOf(resources[name]) != nil {
+			o.Deleted, names = append(o.Deleted, resources[name]), append(names, name)
+		}
+	}
+	return names
 }
 
 func (o *Outcome) note(reason, format string, args ...any) {
@@ -222,10 +245,12 @@ func (r *Request) conclude(out *Outcome, before *composite.Unstructured, w world
 			out.note(compose.ReasonCompose, "Composed resource %q is not yet ready", resource.Name)
 		}
 	}
-	for _, o := range (world{observed: dropped}).resources() {
-		if metav1.GetControllerOf(o) != nil {
-			out.Deleted = append(out.Deleted, o)
-		}
+	ready, going := plan.Ready(), out.drop(dropped)
+	if meta.WasDeleted(before) {
+		ready = plan.Deleting(going)
+	}
+	if compose.Waits(r.deletionPolicy()) {
+		composed = append(composed, out.Deleted...)
 	}
 
 	xr := composite.New(composite.WithSchema(before.Schema))
@@ -239,7 +264,7 @@ func (r *Request) conclude(out *Outcome, before *composite.Unstructured, w world
 	setIdentity(out.XR, &before.Unstructured)
 	xr.SetConditions(apply.Conditions(&before.Unstructured)...)
 	setFunctionConditions(xr, plan.Conditions)
-	xr.SetConditions(corev2.ReconcileSuccess(), plan.Ready())
+	xr.SetConditions(corev2.ReconcileSuccess(), ready)
 	return r.setRefs(out.XR, composed)
 }
 

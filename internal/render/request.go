@@ -1,11 +1,10 @@
-// Package render composes an XR from files instead of a cluster, with the same
-// composer as the controller, and says what would happen there.
+// Package render composes an XR, or runs an Operation, from files instead of a
+// cluster. It uses the controllers' own code, and says what would happen there.
 package render
 
 import (
 	"cmp"
 	"slices"
-	"strconv"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
@@ -25,6 +24,9 @@ type Inputs struct {
 	XR, Composition *manifest.Object
 	// XRD may be nil.
 	XRD *manifest.Object
+
+	// Operation takes the place of those three, and of Observed.
+	Operation *manifest.Object
 
 	Observed, Required, Credentials []*manifest.Object
 	// Schemas are OpenAPI v3 documents.
@@ -97,54 +99,15 @@ func (r *Request) readComposition() error {
 		return r.checkTemplates()
 	case mode != v1.ModePipeline:
 		return o.Errorf(at("spec", "mode"), "the mode is %q; make it %s or %s", mode, v1.ModePipeline, v1.ModeResources)
-	case len(r.revision.Pipeline) == 0:
-		return o.Errorf(at("spec", "pipeline"), "spec.pipeline has no steps; add one")
 	}
-	for i := range r.revision.Pipeline {
-		if err := r.checkStep(i); err != nil {
-			return err
-		}
-	}
-	return nil
+	return r.pipeline().check()
 }
 
-func stepPath(i int, fields ...string) []string {
-	return append(at("spec", "pipeline", strconv.Itoa(i)), fields...)
+func (r *Request) pipeline() pipeline {
+	return pipeline{origin: r.Composition, spec: at("spec"), steps: r.revision.Pipeline}
 }
 
-// checkStep refuses what the Composition's CRD would.
-func (r *Request) checkStep(i int) error {
-	o, steps := r.Composition, r.revision.Pipeline
-	step := steps[i]
-	if first := r.stepIndex(step.Step); first < i {
-		return o.Errorf(stepPath(i, "step"), "step %q is also at %s; rename one", step.Step, o.Position(stepPath(first, "step")...))
-	}
-	if step.Step == "" {
-		return o.Errorf(stepPath(i), "this step has no name; set its step field")
-	}
-	if compose.FunctionOf(step) == "" {
-		return o.Errorf(stepPath(i, "functionRef"), "step %q has no functionRef.name; set it to the name of a Function", step.Step)
-	}
-	if step.Input != nil && len(step.Input.Raw) > 0 && step.Input.Raw[0] != '{' {
-		return o.Errorf(stepPath(i, "input"), "the input of step %q is not a map; write an object with apiVersion and kind", step.Step)
-	}
-	for j, c := range step.Credentials {
-		path := stepPath(i, "credentials", strconv.Itoa(j))
-		if slices.ContainsFunc(step.Credentials[:j], func(other xpv1.FunctionCredentials) bool { return other.Name == c.Name }) {
-			return o.Errorf(path, "step %q has the credentials %q twice; rename one", step.Step, c.Name)
-		}
-		if c.Source == xpv1.FunctionCredentialsSourceSecret && c.SecretRef == nil {
-			return o.Errorf(path, "the credentials %q have the source Secret but no secretRef; add one", c.Name)
-		}
-	}
-	return nil
-}
-
-func (r *Request) stepIndex(name string) int {
-	return slices.IndexFunc(r.revision.Pipeline, func(s xpv1.PipelineStep) bool { return s.Step == name })
-}
-
-func (r *Request) readSecrets() error {
+func (r *Inputs) readSecrets() error {
 	for _, o := range r.Credentials {
 		o.SetKind(cmp.Or(o.GetKind(), "Secret"))
 		o.SetAPIVersion(cmp.Or(o.GetAPIVersion(), "v1"))
@@ -208,7 +171,7 @@ func (r *Request) isXR(o *unstructured.Unstructured) bool {
 	return compose.RefTo(o).Identity() == compose.RefTo(r.XR.Unstructured).Identity()
 }
 
-func (r *Request) readRequired() (err error) {
+func (r *Inputs) readRequired() (err error) {
 	if r.Required, err = distinct(r.Required); err != nil {
 		return err
 	}

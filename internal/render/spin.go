@@ -232,7 +232,7 @@ func (c *spinCheck) report(cause string, p path, problem string, outcomes ...*Ou
 			l.Step = cmp.Or(l.Step, o.plan.Author(resource, p[1:].keys()))
 		}
 	}
-	l.position = c.Composition.Position(stepPath(c.stepIndex(l.Step))...)
+	l.position = c.pipeline().position(l.Step)
 	if c.hasTemplates() {
 		l.position = c.Composition.Position(templatePath(slices.IndexFunc(outcomes[0].Composed, func(r compose.Resource) bool { return r.Name == resource }))...)
 	}

@@ -100,9 +100,9 @@ func TestEngineFailures(t *testing.T) {
 	p.engine(nil).fails("composite field is not set")
 	p.engine([]byte(xrFile)).fails("not binary protobuf")
 	p.engine(field(2)).fails("composite_resource is not set")
-	for _, operation := range []protowire.Number{3, 4, 5} {
-		p.engine(field(operation)).fails("for an Operation")
-	}
+	p.engine(field(3)).fails("operation is not set")
+	p.engine(field(4)).fails("cron_operation is not set")
+	p.engine(field(5)).fails("watch_operation is not set", "watched_resource is not set")
 	p.engine(p.compositeRequest(oneWidget, xrFile, compositionFile+secondStep)).fails(`unknown function "other"`)
 	p.engine(p.compositeRequest(oneWidget, xrFile, compositionFile, objectField(4, liveWidget))).fails(`with uid "xr-uid", not the XR`)
 	p.run("internal render --unknown").exits(80)

@@ -26,27 +26,31 @@ import (
 
 // Call has another binary or image render a request against running functions.
 // The outcome has a context only if withContext is set.
-func Call(ctx context.Context, engine runtimes.Job, set *runtimes.Set, r *render.Request, withContext bool) (*render.Outcome, error) {
-	addresses, composition := set.Addresses(), r.Composition.DeepCopy()
+func Call(ctx context.Context, engine runtimes.Job, set *runtimes.Set, r render.Inputs, withContext bool) (*render.Outcome, error) {
+	l, pipeline := composite, r.Composition
+	if r.Operation != nil {
+		l, pipeline = operation, r.Operation
+	}
+	addresses, steps := set.Addresses(), pipeline.DeepCopy()
 	carrier := &contextCarrier{initial: r.Context}
 	if withContext || r.Context != nil {
-		l, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 		if err != nil {
 			return nil, fmt.Errorf("cannot serve the context: %w", err)
 		}
 		server := grpc.NewServer(grpc.MaxRecvMsgSize(xfn.DefaultMaxMessageSize))
 		fnv1.RegisterFunctionRunnerServiceServer(server, carrier)
-		go func() { _ = server.Serve(l) }() // It returns when stopped.
+		go func() { _ = server.Serve(listener) }() // It returns when stopped.
 		defer server.Stop()
-		addresses[carrierName] = l.Addr().String()
-		if err := addCarrierSteps(composition); err != nil {
+		addresses[carrierName] = listener.Addr().String()
+		if err := addCarrierSteps(steps); err != nil {
 			return nil, err
 		}
 	}
 	for name, address := range addresses {
 		addresses[name] = engine.Reach(address)
 	}
-	request, err := encodeRequest(r.Inputs, composition, addresses)
+	request, err := encodeRequest(l, r, steps, addresses)
 	if err != nil {
 		return nil, err
 	}
@@ -56,7 +60,7 @@ func Call(ctx context.Context, engine runtimes.Job, set *runtimes.Set, r *render
 	if err != nil {
 		return nil, fmt.Errorf("the engine %s failed: %w", engine.Binary+engine.Image, err)
 	}
-	outcome, err := decodeResponse(response)
+	outcome, err := decodeResponse(l, response)
 	if err != nil {
 		return nil, fmt.Errorf("%s gave no valid RenderResponse; check that it is Crossplane v2.3 or later: %w", engine.Binary+engine.Image, err)
 	}
@@ -64,7 +68,8 @@ func Call(ctx context.Context, engine runtimes.Job, set *runtimes.Set, r *render
 	return outcome, nil
 }
 
-func encodeRequest(in render.Inputs, composition *unstructured.Unstructured, addresses map[string]string) ([]byte, error) {
+// encodeRequest sends steps in place of the Composition or the Operation.
+func encodeRequest(l layout, in render.Inputs, steps *unstructured.Unstructured, addresses map[string]string) ([]byte, error) {
 	b := &builder{}
 	add := func(field protowire.Number, objects ...*manifest.Object) {
 		for _, o := range objects {
@@ -73,38 +78,46 @@ func encodeRequest(in render.Inputs, composition *unstructured.Unstructured, add
 			}
 		}
 	}
-	add(inXR, in.XR)
-	b.object(inComposition, composition.Object)
-	for _, name := range slices.Sorted(maps.Keys(addresses)) {
-		b.bytes(inFunctions, new(builder).text(functionName, name).text(functionAddress, addresses[name]).data)
+	if l == operation {
+		b.operation(steps.Object)
+	} else {
+		add(inXR, in.XR)
+		b.object(inComposition, steps.Object)
+		add(inObserved, in.Observed...)
+		add(inXRD, in.XRD)
 	}
-	add(inObserved, in.Observed...)
-	add(inRequired, in.Required...)
-	add(inCredentials, in.Credentials...)
-	add(inSchemas, in.Schemas...)
-	add(inXRD, in.XRD)
-	return b.envelope()
+	for _, name := range slices.Sorted(maps.Keys(addresses)) {
+		b.bytes(l.functions, new(builder).text(functionName, name).text(functionAddress, addresses[name]).data)
+	}
+	add(l.required, in.Required...)
+	add(l.credentials, in.Credentials...)
+	add(l.schemas, in.Schemas...)
+	return b.envelope(l.envelope)
 }
 
 // decodeResponse reads the parts that are printed.
-func decodeResponse(data []byte) (*render.Outcome, error) {
-	m, err := open(data)
+func decodeResponse(l layout, data []byte) (*render.Outcome, error) {
+	kind, m, err := open(data)
 	if err != nil {
 		return nil, err
 	}
-	xr, xrErr := m.objects(outXR)
-	composed, composedErr := m.objects(outComposed)
-	events, eventsErr := m.messages(outEvents)
+	xr, xrErr := m.objects(outSubject)
+	composed, composedErr := m.objects(outResources)
+	events, eventsErr := m.messages(l.events)
 	if err := errors.Join(xrErr, composedErr, eventsErr); err != nil {
 		return nil, err
 	}
-	if len(xr) == 0 {
-		return nil, errors.New("composite_resource is not set")
+	if len(xr) == 0 || kind != l.envelope {
+		return nil, errors.New("it lacks the object that was to be rendered")
 	}
 	o := &render.Outcome{XR: &unstructured.Unstructured{Object: xr[0]}}
 	for _, body := range composed {
 		object := &unstructured.Unstructured{Object: body}
-		o.Composed = append(o.Composed, compose.Resource{Name: xcrd.GetCompositionResourceName(object), Object: object})
+		name := xcrd.GetCompositionResourceName(object)
+		if l == operation {
+			name = render.AppliedName(object)
+		}
+		o.Composed = append(o.Composed, compose.Resource{Name: name, Object: object})
 	}
 	slices.SortStableFunc(o.Composed, func(a, b compose.Resource) int { return strings.Compare(a.Name, b.Name) })
 	for _, e := range events {
@@ -123,13 +136,13 @@ type contextCarrier struct {
 	final   atomic.Pointer[structpb.Struct]
 }
 
-func addCarrierSteps(composition *unstructured.Unstructured) error {
+func addCarrierSteps(pipeline *unstructured.Unstructured) error {
 	step := func(name string, first bool) []any {
 		return []any{map[string]any{"step": name, "functionRef": map[string]any{"name": carrierName}, "input": map[string]any{"first": first}}}
 	}
-	steps, _, _ := unstructured.NestedSlice(composition.Object, "spec", "pipeline")
+	steps, _, _ := unstructured.NestedSlice(pipeline.Object, "spec", "pipeline")
 	steps = slices.Concat(step("crossplane-render-inject-context", true), steps, step("crossplane-render-extract-context", false))
-	return unstructured.SetNestedSlice(composition.Object, steps, "spec", "pipeline")
+	return unstructured.SetNestedSlice(pipeline.Object, steps, "spec", "pipeline")
 }
 
 func (c *contextCarrier) RunFunction(_ context.Context, req *fnv1.RunFunctionRequest) (*fnv1.RunFunctionResponse, error) {

@@ -1,5 +1,5 @@
 // Package engine speaks the protocol by which Crossplane's CLI has a core
-// binary render an XR: one protobuf request in, one response out.
+// binary render an XR or an Operation: one protobuf request in, one response out.
 package engine
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/stillplane/stillplane/internal/render"
 	"github.com/stillplane/stillplane/internal/render/manifest"
 	"github.com/stillplane/stillplane/internal/render/runtimes"
+	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 const maxRequestSize = 256 << 20
@@ -38,27 +39,26 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer) error {
 	if err != nil {
 		return fmt.Errorf("cannot read the request: %w", err)
 	}
-	inputs, functions, err := decodeRequest(data)
+	kind, m, err := open(data)
 	if err != nil {
-		return fmt.Errorf("invalid RenderRequest: %w", err)
+		return invalid(err)
 	}
-	request, err := render.NewRequest(inputs)
-	if err != nil {
-		return err
+	b, r := &builder{}, &reader{message: m}
+	var failure error
+	switch kind {
+	case fieldComposite:
+		failure = serveComposite(ctx, r, b)
+	case fieldOperation:
+		failure = serveOperation(ctx, r, b)
+	default:
+		failure = serveParent(kind, r, b)
 	}
-	set := &runtimes.Set{}
-	defer set.Stop()
-	if err := set.Start(ctx, functions); err != nil {
-		return err
-	}
-
-	outcome, failure := request.Reconcile(ctx, set.Run)
 	if _, fatal := errors.AsType[*compose.FatalError](failure); fatal {
 		failure = PartialError{failure}
 	} else if failure != nil {
 		return failure
 	}
-	if data, err = encodeResponse(outcome); err == nil {
+	if data, err = b.envelope(kind); err == nil {
 		_, err = out.Write(data)
 	}
 	if err != nil {
@@ -67,69 +67,107 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer) error {
 	return failure
 }
 
-func decodeRequest(data []byte) (in render.Inputs, functions []runtimes.Function, err error) {
-	m, err := open(data)
+func invalid(err error) error { return fmt.Errorf("invalid RenderRequest: %w", err) }
+
+func serveComposite(ctx context.Context, r *reader, b *builder) error {
+	in, functions := r.inputs(composite)
+	in.XR, in.Composition = r.one(inXR, "composite_resource"), r.one(inComposition, "composition")
+	in.XRD = r.optional(inXRD, "composite_resource_definition")
+	in.Observed = slices.DeleteFunc(r.many(inObserved, "observed_resources"), func(o *manifest.Object) bool { return o.GetName() == "" })
+	if r.err != nil {
+		return invalid(r.err)
+	}
+	request, err := render.NewRequest(in)
 	if err != nil {
-		return in, nil, err
+		return err
 	}
-	var errs []error
-	many := func(field protowire.Number, name string) (objects []*manifest.Object) {
-		bodies, err := m.objects(field)
-		if err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", name, err))
-		}
-		for _, body := range bodies {
-			if len(body) == 0 {
-				continue // The CLI sends one for a document that is all comment.
-			}
-			o, err := manifest.New(name, body)
-			objects, errs = append(objects, o), append(errs, err)
-		}
-		return objects
+	return b.reconcile(ctx, composite, functions, request.Reconcile)
+}
+
+// reconcile calls functions that are running, and writes whatever outcome there is.
+func (b *builder) reconcile(ctx context.Context, l layout, functions []runtimes.Function, pass func(context.Context, xfn.Runner) (*render.Outcome, error)) error {
+	set := &runtimes.Set{}
+	defer set.Stop()
+	if err := set.Start(ctx, functions); err != nil {
+		return err
 	}
-	one := func(field protowire.Number, name string) *manifest.Object {
-		if objects := many(field, name); len(objects) > 0 {
-			return objects[len(objects)-1]
-		}
-		if field != inXRD {
-			errs = append(errs, fmt.Errorf("%s is not set", name))
-		}
-		return nil
+	outcome, err := pass(ctx, set.Run)
+	if outcome != nil {
+		b.outcome(l, outcome)
 	}
-	in = render.Inputs{
-		XR: one(inXR, "composite_resource"), Composition: one(inComposition, "composition"), XRD: one(inXRD, "composite_resource_definition"),
-		Observed: many(inObserved, "observed_resources"), Required: many(inRequired, "required_resources"),
-		Credentials: many(inCredentials, "credentials"), Schemas: many(inSchemas, "required_schemas"),
+	return err
+}
+
+// A reader takes a request apart, and remembers what went wrong.
+type reader struct {
+	message
+	err error
+}
+
+func (r *reader) many(field protowire.Number, name string) (objects []*manifest.Object) {
+	bodies, err := r.objects(field)
+	if err != nil {
+		r.err = errors.Join(r.err, fmt.Errorf("%s: %w", name, err))
 	}
-	in.Observed = slices.DeleteFunc(in.Observed, func(o *manifest.Object) bool { return o.GetName() == "" })
-	listed, err := m.messages(inFunctions)
+	for _, body := range bodies {
+		if len(body) == 0 {
+			continue // The CLI sends one for a document that is all comment.
+		}
+		o, err := manifest.New(name, body)
+		objects, r.err = append(objects, o), errors.Join(r.err, err)
+	}
+	return objects
+}
+
+func (r *reader) optional(field protowire.Number, name string) *manifest.Object {
+	if objects := r.many(field, name); len(objects) > 0 {
+		return objects[len(objects)-1]
+	}
+	return nil
+}
+
+func (r *reader) one(field protowire.Number, name string) *manifest.Object {
+	o := r.optional(field, name)
+	if o == nil {
+		r.err = errors.Join(r.err, fmt.Errorf("%s is not set", name))
+	}
+	return o
+}
+
+func (r *reader) inputs(l layout) (in render.Inputs, functions []runtimes.Function) {
+	listed, err := r.messages(l.functions)
+	r.err = errors.Join(r.err, err)
 	for _, f := range listed {
 		functions = append(functions, runtimes.Function{Name: f.text(functionName), Address: f.text(functionAddress), Runtime: runtimes.Development})
 	}
-	return in, functions, errors.Join(append(errs, err)...)
+	return render.Inputs{
+		Required: r.many(l.required, "required_resources"), Credentials: r.many(l.credentials, "credentials"), Schemas: r.many(l.schemas, "required_schemas"),
+	}, functions
 }
 
-func encodeResponse(o *render.Outcome) ([]byte, error) {
-	b := &builder{}
-	b.object(outXR, o.XR.Object)
+func (b *builder) outcome(l layout, o *render.Outcome) {
+	if l == operation {
+		b.operation(o.XR.Object)
+	} else {
+		b.object(outSubject, o.XR.Object)
+	}
 	for _, r := range o.Composed {
 		if r.Err == nil {
-			b.object(outComposed, r.Object.Object)
+			b.object(outResources, r.Object.Object)
 		}
 	}
 	for _, r := range o.Deleted {
 		b.object(outDeleted, r.Object)
 	}
 	for _, e := range o.Events {
-		b.bytes(outEvents, new(builder).text(eventType, render.EventType(e)).text(eventReason, e.Reason).text(eventMessage, e.Message).data)
+		b.bytes(l.events, new(builder).text(eventType, render.EventType(e)).text(eventReason, e.Reason).text(eventMessage, e.Message).data)
 	}
 	for _, s := range o.Asked.Resources {
-		b.selector(outRequired, s)
+		b.selector(l.askedResources, s)
 	}
 	for _, s := range o.Asked.Schemas {
-		b.selector(outSchemas, s)
+		b.selector(l.askedSchemas, s)
 	}
-	return b.envelope()
 }
 
 // selector writes a message's JSON form as a Struct.

@@ -21,32 +21,44 @@ const (
 	fieldCronOperation  = 4
 	fieldWatchOperation = 5
 
-	// CompositeInput. All but the functions are of type google.protobuf.Struct.
+	// CompositeInput, besides its layout. All are of type google.protobuf.Struct.
 	inXR          = 1
 	inComposition = 2
-	inFunctions   = 3
 	inObserved    = 4
-	inRequired    = 5
-	inCredentials = 6
-	inSchemas     = 7
 	inXRD         = 8
+
+	// The three kinds of operation have this in their inputs and their outputs.
+	theOperation = 1
+	// CronOperationInput, as a google.protobuf.Timestamp, and WatchOperationInput.
+	inScheduledTime = 2
+	inWatched       = 2
 
 	// FunctionInput.
 	functionName    = 1
 	functionAddress = 2
 
-	// CompositeOutput. All but the events are of type google.protobuf.Struct.
-	outXR       = 1
-	outComposed = 2
-	outDeleted  = 3
-	outEvents   = 4
-	outRequired = 5
-	outSchemas  = 6
+	// CompositeOutput, besides its layout, and the first two of OperationOutput.
+	outSubject   = 1
+	outResources = 2
+	outDeleted   = 3
 
 	// Event.
 	eventType    = 1
 	eventReason  = 2
 	eventMessage = 3
+)
+
+// A layout has the numbers of the fields that an XR's messages and an Operation's
+// have in common. All but functions and events are of type google.protobuf.Struct.
+type layout struct {
+	envelope                                  protowire.Number
+	functions, required, credentials, schemas protowire.Number
+	events, askedResources, askedSchemas      protowire.Number
+}
+
+var (
+	composite = layout{envelope: fieldComposite, functions: 3, required: 5, credentials: 6, schemas: 7, events: 4, askedResources: 5, askedSchemas: 6}
+	operation = layout{envelope: fieldOperation, functions: 2, required: 3, credentials: 4, schemas: 5, events: 3, askedResources: 4, askedSchemas: 5}
 )
 
 // A message holds the values of each length-delimited field.
@@ -134,22 +146,22 @@ func (b *builder) object(field protowire.Number, object map[string]any) {
 	b.bytes(field, data)
 }
 
-// envelope returns a RenderRequest or a RenderResponse around a composite's part.
-func (b *builder) envelope() ([]byte, error) {
-	return new(builder).bytes(fieldMeta, nil).bytes(fieldComposite, b.data).data, b.err
+// envelope returns a RenderRequest or a RenderResponse around one kind's part.
+func (b *builder) envelope(kind protowire.Number) ([]byte, error) {
+	return new(builder).bytes(fieldMeta, nil).bytes(kind, b.data).data, b.err
 }
 
 // open is the reverse of envelope.
-func open(data []byte) (message, error) {
+func open(data []byte) (kind protowire.Number, m message, err error) {
 	outer, err := parse(data)
 	if err != nil {
-		return nil, fmt.Errorf("it is not binary protobuf: %w", err)
+		return 0, nil, fmt.Errorf("it is not binary protobuf: %w", err)
 	}
-	if len(outer[fieldOperation])+len(outer[fieldCronOperation])+len(outer[fieldWatchOperation]) > 0 {
-		return nil, errors.New("it is for an Operation, and Stillplane cannot render those yet")
+	for _, kind := range []protowire.Number{fieldComposite, fieldOperation, fieldCronOperation, fieldWatchOperation} {
+		if len(outer[kind]) > 0 {
+			m, err = parse([]byte(outer.text(kind)))
+			return kind, m, err
+		}
 	}
-	if len(outer[fieldComposite]) == 0 {
-		return nil, errors.New("its composite field is not set")
-	}
-	return parse([]byte(outer.text(fieldComposite)))
+	return 0, nil, errors.New("its composite field is not set, nor that of any operation")
 }

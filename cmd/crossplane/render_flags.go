@@ -1,0 +1,125 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/stillplane/stillplane/internal/render"
+	"github.com/stillplane/stillplane/internal/render/runtimes"
+)
+
+const crossplaneImage = "xpkg.crossplane.io/crossplane/crossplane"
+
+// pipelineFlags are those that the renders of an XR and of an Operation share.
+type pipelineFlags struct {
+	RequiredResources   []string          `group:"Inputs" help:"Resources that functions may require." placeholder:"PATH" short:"e"`
+	RequiredSchemas     string            `group:"Inputs" help:"Directory of OpenAPI v3 documents that functions may require." placeholder:"DIR" short:"s"`
+	FunctionCredentials []string          `group:"Inputs" help:"Secrets for the steps' credentials." placeholder:"PATH" sep:"none"`
+	FunctionAnnotations []string          `group:"Inputs" help:"Set an annotation on every Function." placeholder:"KEY=VALUE" short:"a"`
+	ContextFiles        map[string]string `group:"Inputs" help:"Put a file's YAML or JSON in the first step's context." mapsep:";" placeholder:"KEY=FILE"`
+	ContextValues       map[string]string `group:"Inputs" help:"Put YAML or JSON in the first step's context." mapsep:";" placeholder:"KEY=VALUE"`
+
+	IncludeFunctionResults bool `group:"Output" help:"Also print the functions' results." short:"r"`
+	IncludeContext         bool `group:"Output" help:"Also print the last step's context." short:"c"`
+
+	CrossplaneBinary        string `group:"Another engine" help:"Have this binary render, and print as Crossplane's CLI has since v2.3." placeholder:"FILE" xor:"engine,network"`
+	CrossplaneImage         string `group:"Another engine" help:"The same, with an image." placeholder:"IMAGE" xor:"engine"`
+	CrossplaneVersion       string `group:"Another engine" help:"The same, with a release of Crossplane's image." placeholder:"TAG" xor:"engine"`
+	CrossplaneDockerNetwork string `group:"Another engine" help:"Docker network for that image, and for functions that name none." placeholder:"NAME" xor:"network"`
+
+	Timeout time.Duration `default:"1m" help:"Give up after this long, image pulls included."`
+	Config  string        `help:"Crossplane's CLI keeps settings there that render does not use." hidden:""`
+}
+
+func (c *pipelineFlags) check() error {
+	for _, pair := range c.FunctionAnnotations {
+		if !strings.Contains(pair, "=") {
+			return fmt.Errorf("--function-annotations: %q is not KEY=VALUE", pair)
+		}
+	}
+	return nil
+}
+
+func (c *pipelineFlags) files(functions string) render.Files {
+	annotations := map[string]string{}
+	for _, pair := range c.FunctionAnnotations {
+		key, value, _ := strings.Cut(pair, "=")
+		annotations[key] = value
+	}
+	return render.Files{
+		Functions: functions, Schemas: c.RequiredSchemas, Required: c.RequiredResources, Credentials: c.FunctionCredentials,
+		ContextFiles: c.ContextFiles, ContextValues: c.ContextValues, Annotations: annotations,
+	}
+}
+
+func (c *pipelineFlags) format(full bool) render.Format {
+	return render.Format{FullXR: full, Results: c.IncludeFunctionResults, Context: c.IncludeContext}
+}
+
+func withTimeoutFlag(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w after %s; --timeout allows more", context.DeadlineExceeded, timeout))
+}
+
+// withFunctions starts functions, calls use, and stops them however that ends.
+func (c *pipelineFlags) withFunctions(debug debugFlag, functions []runtimes.Function, use func(context.Context, *runtimes.Set, runtimes.Job) error) error {
+	job := c.job(functions)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	ctx, cancel := withTimeoutFlag(ctx, c.Timeout)
+	defer cancel()
+	// A reader that has gone, as under "| head", must not stop the cleanup.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	set := &runtimes.Set{Messages: os.Stderr, Verbose: bool(debug)}
+	defer set.Stop()
+	if err := set.Start(ctx, functions); err != nil {
+		return err
+	}
+	return use(ctx, set, job)
+}
+
+// job returns the other engine, if any, and puts the functions on its network.
+func (c *pipelineFlags) job(functions []runtimes.Function) runtimes.Job {
+	job := runtimes.Job{Binary: c.CrossplaneBinary, Image: c.CrossplaneImage, Network: c.CrossplaneDockerNetwork}
+	if c.CrossplaneVersion != "" {
+		job.Image = crossplaneImage + ":" + c.CrossplaneVersion
+	}
+	for _, f := range functions {
+		if job.Image != "" {
+			job.Network = cmp.Or(job.Network, f.Network)
+		}
+	}
+	for i := range functions {
+		functions[i].Network = cmp.Or(functions[i].Network, job.Network)
+	}
+	return job
+}
+
+func isExternal(job runtimes.Job) bool { return job.Binary != "" || job.Image != "" }
+
+func printDocuments(out *render.Output) error {
+	text, err := out.YAML()
+	if err != nil {
+		return err
+	}
+	return printText(text)
+}
+
+func printText(text []byte) error {
+	if _, err := os.Stdout.Write(text); err != nil && !errors.Is(err, syscall.EPIPE) {
+		return fmt.Errorf("cannot print the output: %w", err)
+	}
+	return nil
+}
+
+func warn(warnings []string) {
+	for _, w := range warnings {
+		fmt.Fprintln(os.Stderr, "crossplane: warning:", w)
+	}
+}
