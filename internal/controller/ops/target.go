@@ -29,7 +29,7 @@ type target struct {
 	// own is set if its changes start no run, and held while damping keeps one back.
 	own, held bool
 
-	// writer is the Operation that last wrote it since its last run.
+	// writer is the Operation that made the change which is due, if one did.
 	writer types.UID
 	// history is nil until an Operation writes it.
 	history *spin.Trigger
@@ -53,7 +53,7 @@ func (t *target) see(v *view, o *unstructured.Unstructured) {
 	if t.history != nil {
 		t.history.Changed(time.Now(), o)
 	}
-	t.due = t.move(v, o) || t.due
+	t.due, t.writer = t.move(v, o) || t.due, ""
 }
 
 // move makes a state the last known, and reports whether the change counts: it
