@@ -23,6 +23,9 @@ import (
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
+// podStart is how long a Deployment takes to become available.
+const podStart = 500 * time.Millisecond
+
 type ailment int32
 
 const (
@@ -34,14 +37,17 @@ const (
 )
 
 // pods stands in for a kubelet and a cluster's network. As core's HTTP proxy, it
-// connects the function's Service to the version that the selected Deployment
-// runs, for as long as that Deployment exists. It refuses every other host.
+// connects the function's Service to the version that its Deployment runs, and
+// refuses every other host.
 type pods struct {
 	*httptest.Server
 	t       *testing.T
 	world   atomic.Pointer[world]
 	byImage map[string]*h.Function
 	ailment atomic.Int32
+
+	routing sync.Mutex
+	route   h.Object
 
 	mu          sync.Mutex
 	connections []net.Conn
@@ -61,6 +67,7 @@ func (p *pods) start(w *world) {
 	p.world.Store(w)
 	w.operate(w.deployments(), func(d h.Object) (_, status string) {
 		if generation := d.Int("metadata.generation"); d.Int("status.observedGeneration") != generation {
+			time.Sleep(podStart)
 			status = fmt.Sprintf("status: {observedGeneration: %d, conditions: [{type: Available, status: 'True'}]}", generation)
 		}
 		return "", status
@@ -86,7 +93,8 @@ func (p *pods) ServeHTTP(rsp http.ResponseWriter, req *http.Request) {
 		rsp.WriteHeader(http.StatusForbidden)
 		return
 	}
-	deployment, config, err := p.selected()
+	deployment := p.reachable()
+	config, err := p.mounted(deployment)
 	if err != nil || p.has(crashed) {
 		rsp.WriteHeader(http.StatusBadGateway)
 		return
@@ -105,18 +113,29 @@ func (p *pods) ServeHTTP(rsp http.ResponseWriter, req *http.Request) {
 	_ = server.Serve(&handover{conn: conn, address: conn.LocalAddr()}) // It returns at once, and serves the connection on.
 }
 
-// selected returns the Deployment behind the Service, and the TLS that it mounts.
-func (p *pods) selected() (h.Object, *tls.Config, error) {
+// reachable returns the Deployment that the Service's name leads to. That is the
+// one it selects, once that is available. Until then it is still the one before,
+// as it is while old pods terminate and DNS answers are cached.
+func (p *pods) reachable() h.Object {
 	w := p.world.Load()
+	p.routing.Lock()
+	defer p.routing.Unlock()
+	// While either cannot be read, the route stays as it is.
 	service, _ := w.system("v1", "Service").TryGet(function)
 	deployment, _ := w.deployments().TryGet(service.Str("spec.selector[pkg.crossplane.io/revision]"))
-	secret, _ := w.system("v1", "Secret").TryGet(deployment.Str("spec.template.spec.volumes[0].secret.secretName"))
+	if deployment.Is(h.Cond("Available", "True")) {
+		p.route = deployment
+	}
+	return p.route
+}
 
-	// Whichever of those could not be read, there is then no key pair.
+// mounted returns the TLS that a Deployment's pods serve with.
+func (p *pods) mounted(deployment h.Object) (*tls.Config, error) {
+	secret, unread := p.world.Load().system("v1", "Secret").TryGet(deployment.Str("spec.template.spec.volumes[0].secret.secretName"))
 	pair, err := tls.X509KeyPair(secretValue(secret, "tls.crt"), secretValue(secret, "tls.key"))
 	config := &tls.Config{Certificates: []tls.Certificate{pair}, ClientCAs: x509.NewCertPool(), ClientAuth: tls.RequireAndVerifyClientCert}
 	config.ClientCAs.AppendCertsFromPEM(secretValue(secret, "ca.crt"))
-	return deployment, config, err
+	return config, errors.Join(unread, err)
 }
 
 func secretValue(secret h.Object, key string) []byte {
@@ -126,7 +145,7 @@ func secretValue(secret h.Object, key string) []byte {
 
 func (p *pods) intercept(deployment h.Object, conn net.Conn) grpc.UnaryServerInterceptor {
 	return func(ctx context.Context, req any, _ *grpc.UnaryServerInfo, run grpc.UnaryHandler) (any, error) {
-		if now, err := p.world.Load().deployments().TryGet(deployment.Name()); err == nil && now.UID() != deployment.UID() {
+		if p.reachable().UID() != deployment.UID() {
 			return nil, errors.Join(errors.New("the pod is gone"), conn.Close())
 		}
 		// A call that hung is answered in the end, when its inputs are stale.

@@ -3,9 +3,11 @@ package composite
 import (
 	"context"
 	"fmt"
+	"sync"
 
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
+	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stillplane/stillplane/internal/controller/fnref"
@@ -18,6 +20,9 @@ type Functions struct {
 	Cache   client.Reader
 	Clients *xfn.Clients
 	Hub     *watch.Hub
+
+	// arrived has, by UID, the generation at which an upgrade's pods took over.
+	arrived sync.Map
 }
 
 func functionTopic(name string) string { return "function/" + name }
@@ -25,7 +30,10 @@ func functionTopic(name string) string { return "function/" + name }
 // Changed takes in a change to a FunctionRevision. Either state may be nil.
 func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	was, is := fnref.Target(before), fnref.Target(after)
-	if was == is && fnref.Obstacle(before) == fnref.Obstacle(after) {
+	if before != nil && (after == nil || after.UID != before.UID) {
+		f.arrived.Delete(before.UID)
+	}
+	if !f.arrives(after) && was == is && fnref.Obstacle(before) == fnref.Obstacle(after) {
 		return
 	}
 	if was.Name != "" {
@@ -35,6 +43,20 @@ func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	if key := fnref.KeyOf(after); key != "" && key != fnref.KeyOf(before) {
 		f.Hub.Publish(functionTopic(key))
 	}
+}
+
+// arrives reports whether an upgrade's pods have just become available. All of a
+// Function's revisions share one address, so until then the last one's pods may
+// have answered in its name. A pod that merely restarts wakes nobody.
+func (f *Functions) arrives(r *pkgv1.FunctionRevision) bool {
+	if fnref.KeyOf(r) == "" || fnref.ForSteps(r) || r.Spec.Revision <= 1 {
+		return false
+	}
+	if c := r.GetCondition(pkgv1.TypeRuntimeHealthy); c.Status != corev1.ConditionTrue || c.ObservedGeneration != r.Generation {
+		return false
+	}
+	last, _ := f.arrived.Swap(r.UID, r.Generation)
+	return last != r.Generation
 }
 
 // Active is fnref.Active, and makes deps depend on the answer.
@@ -50,7 +72,8 @@ func (f *Functions) Locator(deps *watch.Subscriber) xfn.Locator {
 		if active == nil {
 			return "", err // Nothing is cached under that, and the call says what is wrong.
 		}
-		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint), err
+		arrived, _ := f.arrived.Load(active.UID)
+		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint, " ", arrived == active.Generation), err
 	}
 }
 
