@@ -88,12 +88,12 @@ func TestControllerConfig(t *testing.T) {
 	w.providers.Await(name, h.Cond("Healthy", "False", "there is no ControllerConfig"))
 	w.deployments.Expect(next, untouched(running))
 
-	// Without it, the provider is like any other, and the kind is not watched.
+	// Without it, the revision keeps its selector, and the next is like any other.
 	w.providers.Patch(name, "spec: {controllerConfigRef: null}")
-	w.deployments.Await(next, h.Has("spec.replicas", 1), h.Has(container+"env[3].name", "PROVIDER_NAME"))
-	w.providers.Await(name, healthy)
-	w.services.Await(name, h.Has("spec.selector[pkg.crossplane.io/provider]", name))
+	w.deployments.Await(next, same(running), h.Has("spec.replicas", 1), h.Len(container+"env", 5))
 	w.revisions(w.providers).Expect(next, h.Has("spec.controllerConfigRef", nil))
+	w.deployments.Expect(w.move(w.providers, name, w.Push("provider:v3.0.0", w.about("Provider"), release("3"))), h.Has(container+"env[3].name", "PROVIDER_NAME"))
+	w.services.Await(name, h.Has("spec.selector[pkg.crossplane.io/provider]", name))
 	w.still()
 }
 
@@ -162,8 +162,8 @@ func TestPermissionRequests(t *testing.T) {
 func TestUnderTheV120ChartsRights(t *testing.T) {
 	w := alone(t)
 	rules := w.roles.Get("crossplane").List("rules")
-	defer w.RestartCore()
-	defer w.roles.Patch("crossplane", "rules: %s", h.JSON(rules))
+	v2 := h.JSON(rules)
+	defer w.roles.Patch("crossplane", "rules: %s", v2)
 	rules[0]["apiGroups"] = []string{"apiextensions.crossplane.io", "pkg.crossplane.io", "secrets.crossplane.io"}
 	w.Must(w.Core().Stop())
 	w.roles.Patch("crossplane", "rules: %s", h.JSON(rules))
@@ -178,7 +178,8 @@ func TestUnderTheV120ChartsRights(t *testing.T) {
 	w.Push("c:v1.0.0", w.about("Configuration", "dependsOn: [{provider: "+w.ID+"/provider, version: '>=v1.0.0'}]"))
 	name, _ := w.install(w.configurations, "c", w.ID+"/c:v1.0.0")
 	rev := w.providers.Await(provider, healthy, h.Has("spec.package", w.ID+"/provider:v1.0.0")).Str("status.currentRevision")
-	w.deployments.Expect(rev, h.Has(container+"image", w.Prefix+"provider:v1.0.0"), h.Has("spec.replicas", 1))
+	running := w.deployments.Expect(rev, h.Has(container+"image", w.Prefix+"provider:v1.0.0"), h.Has("spec.replicas", 1),
+		h.Has("spec.selector.matchLabels[pkg.crossplane.io/provider]", w.ID), h.Has(container+"env[3].name", "ESS_TLS_CERTS_DIR"))
 
 	w.served(buckets)
 	buckets.Create("b", "")
@@ -202,9 +203,18 @@ func TestUnderTheV120ChartsRights(t *testing.T) {
 		t.Errorf("core was refused %v times as it started and %v in all, want some and no more", refused, now)
 	}
 
-	operation := "{apiVersion: ops.crossplane.io/v1alpha1, kind: Operation, metadata: {name: " + w.ID + "}, spec: {mode: Pipeline, pipeline: [{step: s, functionRef: {name: f}}]}}"
+	operation := "{apiVersion: ops.crossplane.io/v1alpha1, kind: Operation, metadata: {name: " + w.ID + "}, spec: {mode: Pipeline, retryLimit: 1, pipeline: [{step: s, functionRef: {name: f}}]}}"
 	w.configurations.Patch(name, "spec: {package: %q}", w.Push("c:v2.0.0", w.about("Configuration"), operation))
 	w.configurations.Await(name, h.Cond("Installed", "False", "core has no rights in ops.crossplane.io", "stays active"))
+
+	// A move to the v2 chart lets that in, and restarts nothing.
+	w.roles.Patch("crossplane", "rules: %s", v2)
+	w.RestartCore("--registry=" + w.Host)
+	w.configurations.Await(name, healthy)
+	w.Kind("ops.crossplane.io/v1alpha1", "Operation").In("").Await(w.ID, h.Cond("Succeeded", "False"))
+	w.Settle()
+	w.deployments.Expect(rev, untouched(running))
+
 	// The next core has no --registry, and must not look for these.
 	for _, p := range []struct {
 		h.Kind

@@ -200,8 +200,8 @@ func (e *establisher) activate(ctx context.Context, mrd *unstructured.Unstructur
 			return fmt.Errorf("its CRD exists, and %w", err)
 		}
 	}
-	// The v1.20 chart, known by its rights, makes no policy. Its users expect every kind.
-	unaware := !e.operationsGranted && len(policies.Items) == 0
+	// The v1.20 chart makes no policy. Its users expect every kind.
+	unaware := e.underV1Chart() && len(policies.Items) == 0
 	if unaware || crd != nil && crd.GetDeletionTimestamp() == nil || slices.ContainsFunc(policies.Items, func(p xpv1alpha1.ManagedResourceActivationPolicy) bool {
 		return p.DeletionTimestamp == nil && !meta.IsPaused(&p) && p.Activates(mrd.GetName())
 	}) {

@@ -100,9 +100,9 @@ func conditionalPatch(o client.Object, part, field string, value any) client.Pat
 	return client.RawPatch(types.MergePatchType, data)
 }
 
-// legacyRuntime returns nil unless the revision names a ControllerConfig. Only
-// then is that kind watched, as its CRD exists only where v1 has run.
-func (p *pass) legacyRuntime(ctx context.Context) (*workload.Legacy, error) {
+// controllerConfig returns nil unless the revision names one. Only then is that
+// kind watched, as its CRD exists only where v1 has run.
+func (p *pass) controllerConfig(ctx context.Context) (*workload.ControllerConfig, error) {
 	name, err := p.controllerConfigRef(ctx, p.revisionKind(), p.rev)
 	if err != nil {
 		return nil, err
@@ -125,12 +125,22 @@ func (p *pass) legacyRuntime(ctx context.Context) (*workload.Legacy, error) {
 	if o == nil {
 		return nil, steady.Await(fmt.Errorf("there is no ControllerConfig %q", name))
 	}
-	legacy := &workload.Legacy{Labels: o.GetLabels(), Annotations: o.GetAnnotations()}
-	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(child(o.Object, "spec"), &legacy.Spec); err != nil {
+	config := &workload.ControllerConfig{Labels: o.GetLabels(), Annotations: o.GetAnnotations()}
+	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(child(o.Object, "spec"), &config.Spec); err != nil {
 		return nil, steady.Await(fmt.Errorf("cannot decode ControllerConfig %q: %w", name, err))
 	}
-	return legacy, nil
+	return config, nil
 }
+
+// runsAsInV1 reports whether the way back is to Crossplane v1.20, which cannot
+// take over a Deployment with v2's selector. A revision that has run so stays so,
+// and a move to the v2 chart restarts nothing.
+func (p *pass) runsAsInV1(w *workload.Workload) bool {
+	return w.ControllerConfig != nil || p.rev.GetAnnotations()[annotationMetadata] != "" || p.underV1Chart() && !w.Concurrent
+}
+
+// underV1Chart goes by core's rights: that chart grants none in ops.crossplane.io.
+func (m *manager) underV1Chart() bool { return !m.operationsGranted }
 
 // lacksMetadata reports whether the pods need annotationMetadata, and there is none.
 func (p *pass) lacksMetadata() bool {

@@ -71,7 +71,7 @@ func (p *pass) run(ctx context.Context, unserved error, installed bool) error {
 	if err == nil {
 		live, err = p.deployment(ctx)
 	}
-	if err == nil && p.recorded().template == "" {
+	if err == nil && p.recorded().template == "" && !p.lacksMetadata() {
 		err = p.adopt(ctx, live)
 	}
 	// With the registry down, only what ran before may be started again.
@@ -116,10 +116,10 @@ func (p *pass) inputs() runtimeRecord {
 
 // configs is a hash of the DeploymentRuntimeConfig and any ControllerConfig.
 func (p *pass) configs() string {
-	if p.workload.Legacy == nil {
+	if p.workload.ControllerConfig == nil {
 		return steady.Digest(p.workload.Config)
 	}
-	return steady.Digest(p.workload.Config, p.workload.Legacy)
+	return steady.Digest(p.workload.Config, p.workload.ControllerConfig)
 }
 
 // adopt makes the first record. It comes before any Deployment of ours, so one

@@ -87,7 +87,9 @@ func (p *pass) describeWorkload(ctx context.Context) (*workload.Workload, error)
 		w.Config = config.Spec
 	}
 	var err error
-	w.Legacy, err = p.legacyRuntime(ctx)
+	if w.ControllerConfig, err = p.controllerConfig(ctx); p.runsAsInV1(w) {
+		w.Legacy = &workload.Legacy{}
+	}
 	return w, err
 }
 

@@ -10,15 +10,14 @@ import (
 	"k8s.io/utils/ptr"
 )
 
-// Legacy is set for a package that names a ControllerConfig. Only Crossplane v1
-// could run that, so it gets v1.20's pods in every respect.
-type Legacy struct {
-	// Labels and Annotations are the ControllerConfig's own.
+// Legacy is what Crossplane v1.20 took from a package's metadata for its pods.
+// Image is seldom set.
+type Legacy struct{ Name, Image string }
+
+// A ControllerConfig is the part of one that reaches the runtime objects.
+type ControllerConfig struct {
 	Labels, Annotations map[string]string
 	Spec                ControllerConfigSpec
-
-	// Name and Image are from the package's metadata. Image is seldom set.
-	Name, Image string `json:"-"`
 }
 
 // ControllerConfigSpec is the spec of pkg.crossplane.io/v1alpha1 ControllerConfig.
@@ -52,9 +51,9 @@ type ControllerConfigSpec struct {
 }
 
 // override lays the ControllerConfig over a finished Deployment.
-func (l *Legacy) override(d *appsv1.Deployment) {
-	s, pod := &l.Spec, &d.Spec.Template.Spec
-	d.Labels, d.Annotations = l.Labels, l.Annotations
+func (cc *ControllerConfig) override(d *appsv1.Deployment) {
+	s, pod := &cc.Spec, &d.Spec.Template.Spec
+	d.Labels, d.Annotations = cc.Labels, cc.Annotations
 	d.Spec.Replicas = cmp.Or(s.Replicas, d.Spec.Replicas)
 	if s.Pod != nil {
 		d.Spec.Template.Annotations = s.Pod.Annotations

@@ -41,7 +41,9 @@ type Workload struct {
 
 	ServerSecret, ClientSecret string
 	Config                     pkgv1beta1.DeploymentRuntimeConfigSpec
-	Legacy                     *Legacy
+	ControllerConfig           *ControllerConfig
+	// Legacy, if set, makes the pods those of Crossplane v1.20.
+	Legacy *Legacy
 
 	// Concurrent is set if other revisions of the package run too. The Service
 	// is then the revision's own, and the config names neither it nor the Deployment.
@@ -97,8 +99,8 @@ func (w *Workload) Service() *corev1.Service {
 // ServiceAccount returns the account, which has no pull secrets yet.
 func (w *Workload) ServiceAccount() *corev1.ServiceAccount {
 	a := &corev1.ServiceAccount{ObjectMeta: w.meta(w.Revision.Name, ptr.Deref(w.Config.ServiceAccountTemplate, pkgv1beta1.ServiceAccountTemplate{}).Metadata)}
-	if l := w.Legacy; l != nil {
-		a.Name, a.Labels, a.Annotations = cmp.Or(l.Spec.ServiceAccountName, a.Name), l.Labels, l.Annotations
+	if cc := w.ControllerConfig; cc != nil {
+		a.Name, a.Labels, a.Annotations = cmp.Or(cc.Spec.ServiceAccountName, a.Name), cc.Labels, cc.Annotations
 	}
 	return a
 }
@@ -145,8 +147,8 @@ func (w *Workload) Deployment() *appsv1.Deployment {
 			}
 		}
 	}
-	if w.Legacy != nil {
-		w.Legacy.override(d)
+	if w.ControllerConfig != nil {
+		w.ControllerConfig.override(d)
 	}
 	return d
 }
