@@ -7,11 +7,13 @@ import (
 	"context"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	extv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -59,7 +61,7 @@ func (f Finding) String() string {
 type Survey struct {
 	Client client.Reader
 	Target Target
-	// CA is the root CA's Secret.
+	// CA is the root CA's Secret, which is in core's namespace.
 	CA client.ObjectKey
 
 	rules []rule
@@ -84,12 +86,12 @@ func (s *Survey) Run(ctx context.Context) ([]Finding, error) {
 	for _, r := range s.rules {
 		rest.Insert(r.kinds...)
 	}
-	for _, name := range sets.List(rest.Delete(xrds, xrs)) {
+	for _, name := range sets.List(rest.Delete(xrds, xrs, deployments)) {
 		if err := s.read(ctx, name, name); err != nil {
 			return nil, err
 		}
 	}
-	if err := s.checkCA(ctx); err != nil {
+	if err := errors.Join(s.readDeployments(ctx), s.checkCA(ctx)); err != nil {
 		return nil, err
 	}
 
@@ -131,6 +133,21 @@ func (s *Survey) read(ctx context.Context, name, kind string) error {
 		s.note(false, "objects of these kinds were not checked, as listing them is forbidden", self)
 	case err != nil:
 		return fmt.Errorf("cannot check %s: %w", name, err)
+	}
+	return nil
+}
+
+func (s *Survey) readDeployments(ctx context.Context) error {
+	if s.Target != V1 {
+		return nil
+	}
+	list := &unstructured.UnstructuredList{}
+	list.SetGroupVersionKind(appsv1.SchemeGroupVersion.WithKind("DeploymentList"))
+	if err := s.Client.List(ctx, list, client.InNamespace(s.CA.Namespace)); err != nil {
+		return fmt.Errorf("cannot list Deployments: %w", err)
+	}
+	for i := range list.Items {
+		s.visit(deployments, &list.Items[i])
 	}
 	return nil
 }

@@ -21,6 +21,8 @@ const (
 	revisions    = "compositionrevisions" + api
 	// xrs stands for every kind of XR and claim.
 	xrs = "xrs"
+	// deployments are those in core's namespace.
+	deployments = "deployments"
 )
 
 var (
@@ -118,6 +120,10 @@ func v1Rules() []rule {
 			v1 + "installs only XRDs and Compositions from a Configuration"},
 		{blocks, only("imageconfigs" + pkg), has("spec.runtime"),
 			v1 + "has no spec.runtime on an ImageConfig; set runtimeConfigRef on the packages"},
+		{warns, only(deployments), func(o object) bool {
+			// Only v2's pods are told their revision.
+			return is("metadata.ownerReferences[*].kind", "ProviderRevision")(o) && is("spec.template.spec.containers[0].env[*].name", "REVISION_NAME")(o)
+		}, v1 + "selects a provider's pods by the name in its package's metadata; if that is not the Provider's, delete its Deployment after the return"},
 		{warns, packages, has("spec.commonAnnotations"),
 			v1 + "has no spec.commonAnnotations"},
 		{warns, only("managedresourcedefinitions" + api), hasOther("spec.state", "Active"),

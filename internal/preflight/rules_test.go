@@ -67,6 +67,8 @@ func TestRules(t *testing.T) {
 		{V1, "imageconfigs" + pkg, "spec: {runtime: {}}", "spec.runtime"},
 		{V1, providers, "spec: {package: 'a/b:v1', controllerConfigRef: {name: a}}", ""},
 		{V1, providers, "spec: {commonAnnotations: {a: b}}", "commonAnnotations"},
+		{V1, deployments, "metadata: {ownerReferences: [{kind: ProviderRevision}]}, spec: {template: {spec: {containers: [{env: [{name: REVISION_NAME}]}]}}}", "selects"},
+		{V1, deployments, "metadata: {ownerReferences: [{kind: ProviderRevision}]}, spec: {template: {spec: {containers: [{env: [{name: POD_NAMESPACE}]}]}}}", ""},
 		{V1, mrds, owned + "spec: {state: Active}", ""},
 		{V1, mrds, owned + "spec: {state: Inactive}", "warning: Crossplane v1.20 knows no activation"},
 		{V1, mrds, "spec: {state: Active}", "no package"},
