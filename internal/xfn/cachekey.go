@@ -29,7 +29,7 @@ func digestOf(parts ...[]byte) string {
 // keyOf covers all that decides a step's response, apart from what it reads.
 // The request's tag would not do: it varies with the hint.
 func keyOf(s Step, code string) (string, error) {
-	request, err := canonical.Marshal(s.Request)
+	request, err := encodeRequest(s.Request)
 	if err != nil {
 		return "", fmt.Errorf("cannot encode the request: %w", err)
 	}

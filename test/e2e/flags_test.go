@@ -1,11 +1,14 @@
 package e2e
 
 import (
+	"net/http"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 
+	"github.com/stillplane/stillplane/internal/devplane"
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
@@ -68,6 +71,16 @@ func TestProfilesAreServed(t *testing.T) {
 	if !strings.Contains(string(stacks), "main.(*startCmd).Run") {
 		t.Errorf("this is not core's profile:\n%.500s", stacks)
 	}
+
+	// The RBAC manager has no rights here, and so does nothing else.
+	ports, err := devplane.FreePorts(1)
+	e.Must(err)
+	address := devplane.Loopback + ":" + ports[0]
+	cmd := e.Command(t.Context(), e.ID, "rbac", "start", "--profile="+address, "--bind-address="+devplane.Loopback, "--metrics-port=0", "--sync-interval=1h", "--poll-interval=1m")
+	rbac, err := devplane.StartProcess("rbac", cmd, filepath.Join(t.TempDir(), "log"))
+	e.Must(err)
+	defer func() { e.Must(rbac.Stop(0)) }()
+	e.Must(rbac.WaitReady(t.Context(), devplane.Responds(http.DefaultClient, "http://"+address+"/debug/pprof/goroutine?debug=1", "rbacStartCmd")))
 }
 
 func TestVersionNamesTheCrossplaneThatItStandsInFor(t *testing.T) {
