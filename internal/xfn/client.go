@@ -31,9 +31,10 @@ const (
 // DefaultMaxMessageSize is the default limit on a request or a response.
 const DefaultMaxMessageSize = 32 << 20
 
-// A gRPC server hangs up on the fourth ping of a silent call. At this interval
-// that comes no sooner than the two minutes after which a pass gives up.
-const pingInterval = 30 * time.Second
+// A gRPC server hangs up on the fourth ping of a silent call, and the first goes
+// out with the call if the connection was idle. At this interval the fourth comes
+// after the two minutes at which a pass gives up.
+const pingInterval = 41 * time.Second
 
 // A Target is a running function.
 type Target struct {
