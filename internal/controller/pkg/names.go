@@ -1,0 +1,78 @@
+package pkg
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"strings"
+
+	"github.com/crossplane/crossplane-runtime/v2/pkg/xpkg"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/pkgstore"
+)
+
+// nameByDigest is what Crossplane up to v2.3 calls a revision.
+func nameByDigest(p pkgv1.Package, digest string) string {
+	return xpkg.FriendlyID(p.GetName(), hexOf(digest))
+}
+
+// nameByGeneration is what its main branch does.
+func nameByGeneration(p pkgv1.Package, digest string, generation int64) string {
+	return xpkg.FriendlyID(p.GetName(), fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s|%d", hexOf(digest), generation))))
+}
+
+func hexOf(digest string) string { return digest[strings.Index(digest, ":")+1:] }
+
+func namedByGeneration(p pkgv1.Package, revision, digest string) bool {
+	for generation := p.GetGeneration(); generation > 0; generation-- {
+		if revision == nameByGeneration(p, digest, generation) {
+			return true
+		}
+	}
+	return false
+}
+
+// holds reports whether a revision is of the image with a digest. One that
+// Crossplane made shows that only by its name.
+func holds(p pkgv1.Package, rev pkgv1.PackageRevision, digest string) bool {
+	if pinned := rev.GetAnnotations()[pkgstore.AnnotationDigest]; pinned != "" {
+		return pinned == digest
+	}
+	return namedByGeneration(p, rev.GetName(), digest) || rev.GetName() == nameByDigest(p, digest)
+}
+
+// revisionName names a new revision as the cluster's last Crossplane would, so
+// that going back to that restarts no pod.
+func (m *manager) revisionName(ctx context.Context, p pkgv1.Package, digest string, revs []pkgv1.PackageRevision) string {
+	// A revision can have the name, but be tied to what its tag has come to mean.
+	name := nameByDigest(p, digest)
+	if m.namesByDigest(ctx) && find(revs, func(rev pkgv1.PackageRevision) bool { return rev.GetName() == name }) == nil {
+		return name
+	}
+	return nameByGeneration(p, digest, p.GetGeneration())
+}
+
+// namesByDigest reports whether some current revision is so named, and none in
+// the other way. Either answer is safe, so what cannot be read is left out.
+func (m *manager) namesByDigest(ctx context.Context) (found bool) {
+	for _, k := range kinds {
+		all := k.pkgs()
+		if m.Client.List(ctx, all, client.UnsafeDisableDeepCopy) != nil {
+			continue
+		}
+		for _, p := range all.GetPackages() {
+			rev := k.revision()
+			if m.Client.Get(ctx, client.ObjectKey{Name: p.GetCurrentRevision()}, rev, client.UnsafeDisableDeepCopy) != nil {
+				continue
+			}
+			digest := rev.GetAnnotations()[pkgstore.AnnotationDigest]
+			if namedByGeneration(p, rev.GetName(), digest) {
+				return false
+			}
+			found = found || digest != "" && rev.GetName() == nameByDigest(p, digest)
+		}
+	}
+	return found
+}
