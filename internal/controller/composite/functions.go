@@ -45,11 +45,15 @@ func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	}
 }
 
+func isUpgrade(r *pkgv1.FunctionRevision) bool {
+	return fnref.KeyOf(r) != "" && !fnref.ForSteps(r) && r.Spec.Revision > 1
+}
+
 // arrives reports whether an upgrade's pods have just become available. All of a
 // Function's revisions share one address, so until then the last one's pods may
 // have answered in its name. A pod that merely restarts wakes nobody.
 func (f *Functions) arrives(r *pkgv1.FunctionRevision) bool {
-	if fnref.KeyOf(r) == "" || fnref.ForSteps(r) || r.Spec.Revision <= 1 {
+	if !isUpgrade(r) {
 		return false
 	}
 	if c := r.GetCondition(pkgv1.TypeRuntimeHealthy); c.Status != corev1.ConditionTrue || c.ObservedGeneration != r.Generation {
@@ -57,6 +61,15 @@ func (f *Functions) arrives(r *pkgv1.FunctionRevision) bool {
 	}
 	last, _ := f.arrived.Swap(r.UID, r.Generation)
 	return last != r.Generation
+}
+
+// inTransit reports whether a revision is an upgrade that has yet to arrive.
+func (f *Functions) inTransit(r *pkgv1.FunctionRevision) bool {
+	if !isUpgrade(r) {
+		return false
+	}
+	arrived, _ := f.arrived.Load(r.UID)
+	return arrived != r.Generation
 }
 
 // Active is fnref.Active, and makes deps depend on the answer.
@@ -72,8 +85,7 @@ func (f *Functions) Locator(deps *watch.Subscriber) xfn.Locator {
 		if active == nil {
 			return "", err // Nothing is cached under that, and the call says what is wrong.
 		}
-		arrived, _ := f.arrived.Load(active.UID)
-		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint, " ", arrived == active.Generation), err
+		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint, " ", f.inTransit(active)), err
 	}
 }
 

@@ -68,11 +68,13 @@ func (p *pass) interval() time.Duration {
 
 func (p *pass) isAudit() bool {
 	r := p.rung
-	return r[alarmAudit] && !p.changed && !p.memory.followUp && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping]
+	return r[alarmAudit] && !p.changed && !p.overtaken && !p.memory.followUp && !r[alarmRetry] && !r[alarmTTL] && !r[alarmDamping]
 }
 
 // audit compares the plan with the last one. It is called for every plan.
 func (p *pass) audit() {
+	// What an event is already on its way to explain is no finding.
+	p.overtaken = p.overtaken || p.isAudit() && p.deps.Dirty()
 	output := apply.Hash(p.plan.Composite["status"])
 	for _, r := range p.plan.Resources {
 		output = apply.Mix(output, apply.Hash([]any{r.Object.Object, int64(r.Ready)}))

@@ -76,6 +76,8 @@ type pass struct {
 	xrd            *xpv1.CompositeResourceDefinition
 	// changed is set if the pass has another cause than an alarm.
 	changed bool
+	// overtaken is set if an input of an audit changed under it.
+	overtaken bool
 
 	source   *source
 	observed *observation
@@ -233,6 +235,10 @@ func (p *pass) compose(ctx context.Context) (err error) {
 func (p *pass) call(ctx context.Context, function string, req *fnv1.RunFunctionRequest) (rsp *fnv1.RunFunctionResponse, err error) {
 	if waitErr := p.slot.Call(ctx, function, func() { rsp, err = p.Functions.Call(ctx, p.deps, function, req) }); waitErr != nil {
 		return nil, fmt.Errorf("function %q is too busy with other XRs: %w", function, waitErr)
+	}
+	if p.isAudit() {
+		active, _ := p.Functions.Active(ctx, p.deps, function) // The call has reported any error.
+		p.overtaken = p.Functions.inTransit(active)
 	}
 	return rsp, err
 }
