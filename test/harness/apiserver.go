@@ -15,7 +15,9 @@ func (e *Env) RestartAPIServer() {
 	ctx, plane := e.T.Context(), e.suite.plane
 	e.Must(plane.StopAPIServer())
 	err := errors.Join(e.suite.audit.closeWatches(), e.compact())
-	e.Must(plane.StartAPIServer(ctx))
+	// On a starved machine the server gives up when one of its start-up hooks
+	// takes a minute. A kubelet would start it again.
+	e.Within(3*Patience, func() error { return plane.StartAPIServer(ctx) })
 	e.Must(err)
 }
 

@@ -75,6 +75,7 @@ func (s *storm) sicken(with ailment) {
 func (s *storm) restartAPIServer() {
 	s.later("api", func() error {
 		s.RestartAPIServer()
+		s.supervise()
 		return nil
 	})
 }
@@ -152,13 +153,17 @@ func (s *storm) killCore() {
 	s.later("core", func() error { return s.start(s.cores[0]) })
 }
 
+func (s *storm) leads(r *replica) bool {
+	return r.Exited() == nil && s.MetricsOf(r.Core).Sum("leader_election_master_status") == 1
+}
+
 // failOver ends the leader, and brings it back as the standby. A killed leader's
 // Lease is mostly cut short, as though its minute were nearly over.
 func (s *storm) failOver(kill bool) {
 	var leader *replica
 	s.later("core", func() error {
 		for _, leader = range s.cores {
-			if s.MetricsOf(leader.Core).Sum("leader_election_master_status") == 1 {
+			if s.leads(leader) {
 				s.note("the leader ends")
 				s.stop(leader, kill)
 				return nil
@@ -173,7 +178,7 @@ func (s *storm) failOver(kill bool) {
 	}
 	s.later("core", func() error {
 		for _, r := range s.cores {
-			if r != leader && s.MetricsOf(r.Core).Sum("leader_election_master_status") != 1 {
+			if r != leader && !s.leads(r) {
 				return errors.New("the standby has not taken over")
 			}
 		}
