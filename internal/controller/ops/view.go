@@ -183,7 +183,8 @@ func (v *view) look(ctx context.Context) (more bool, err error) {
 	for _, t := range unread[:min(len(unread), batch)] {
 		// This goes past the cache, which would keep the body for as long as we watch.
 		o, err := v.informer.Client(t.name.Namespace).Get(ctx, t.name.Name, metav1.GetOptions{})
-		if apierrors.IsNotFound(err) {
+		// A bare 404 says only that the kind is not served, as while an API server starts.
+		if _, listed := v.matches[t.name]; apierrors.IsNotFound(err) && (!listed || !apierrors.IsUnexpectedServerError(err)) {
 			o = nil
 		} else if err != nil {
 			return false, v.engine.Explain(fmt.Errorf("cannot get %s %q: %w", v.kind.Kind, t.name.Name, err), v.informer, t.name.Namespace, "get")
