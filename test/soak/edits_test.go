@@ -53,11 +53,7 @@ var edits = []step{
 	{name: "delete a package's Deployment", cards: 1, do: (*storm).deleteDeployment},
 
 	{name: "edit a resource", cards: 5, do: func(s *storm) { s.tamper(s.drift()) }},
-	{name: "unlabel a resource", cards: 2, do: func(s *storm) {
-		s.tamper(func(k h.Kind, o h.Object) error {
-			return k.TryPatch(o.Name(), "metadata: {labels: {crossplane.io/composite: null}}")
-		})
-	}},
+	{name: "unlabel a resource", cards: 2, do: func(s *storm) { s.tamper(unlabel) }},
 	{name: "delete a resource", cards: 4, do: func(s *storm) { s.ledger.replace(s.tamper(destroy)) }},
 	{name: "fight over a resource", cards: 1, do: (*storm).fight},
 }
@@ -295,6 +291,34 @@ func (s *storm) tamper(do func(h.Kind, h.Object) error) identity {
 }
 
 func destroy(k h.Kind, o h.Object) error { return k.TryDelete(o.Name(), metav1.DeleteOptions{}) }
+
+func unlabel(k h.Kind, o h.Object) error {
+	return k.TryPatch(o.Name(), "metadata: {labels: {crossplane.io/composite: null}}")
+}
+
+// probe does each kind of harm to each kind of resource, but only one to an XR.
+// Nothing else is going on, so nothing can make up for a lost event.
+func (s *storm) probe() {
+	s.take(step{name: "probe", do: func(s *storm) {
+		idle := slices.Clone(s.xrs)
+		s.rand.Shuffle(len(idle), func(i, j int) { idle[i], idle[j] = idle[j], idle[i] })
+		for _, part := range []string{"named", "keep"} {
+			for n, do := range []func(h.Kind, h.Object) error{destroy, unlabel, s.drift()} {
+				i := slices.IndexFunc(idle, func(x *xr) bool { return x.harmed[part] < harms && slices.Contains(x.resources(), part) })
+				if i < 0 {
+					break
+				}
+				x, id := idle[i], identity{idle[i].name, part}
+				idle = slices.Delete(idle, i, i+1)
+				if x.harmed[part]++; n == 0 {
+					s.ledger.replace(id)
+				}
+				s.say("%s", id)
+				s.harm(x, id, do, s.widgets, s.ConfigMaps())
+			}
+		}
+	}})
+}
 
 func (s *storm) drift() func(h.Kind, h.Object) error {
 	value := s.fresh("drift")

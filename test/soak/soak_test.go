@@ -116,6 +116,8 @@ func (s *storm) round(p plan) {
 	}
 	s.fill()
 	s.converge()
+	s.probe()
+	s.converge()
 	s.rest()
 	s.must("the cluster stays converged", s.check())
 	s.must("nothing was wrongly deleted", s.ledger.close())

@@ -96,7 +96,8 @@ func (s *storm) report() {
 	if !s.T.Failed() {
 		return
 	}
-	s.T.Setenv("STILLPLANE_KEEP", "1")
+	// T.Setenv would be undone before the suite stops.
+	s.Must(os.Setenv("STILLPLANE_KEEP", "1"))
 	file := filepath.Join(s.Dir(), "steps.log")
 	if err := os.WriteFile(file, []byte(strings.Join(s.journal, "\n")+"\n"), 0o600); err != nil {
 		s.T.Error(err)
@@ -231,7 +232,19 @@ func (s *storm) converge() {
 	s.T.Helper()
 	s.note("faults are over")
 	s.await("every edit can be made", s.work)
-	s.await("the cluster converges", s.check)
+	// Kubernetes' garbage collector misses a deletion if the name is reused while
+	// its watch is down, and backs off for minutes from a kind that was away.
+	// A new one deletes only what has no owner.
+	began, due := time.Now(), 30*time.Second
+	s.await("the cluster converges", func() error {
+		err := s.check()
+		if err != nil && time.Since(began) > due {
+			s.note("the garbage collector restarts")
+			s.CollectNewKinds()
+			due *= 3
+		}
+		return err
+	})
 	s.note("converged")
 	s.checkRepairs()
 }
