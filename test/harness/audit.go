@@ -106,13 +106,17 @@ func (a *auditLog) read() (done, open Requests, err error) {
 }
 
 // closeWatches accounts for an API server that was killed, and so never logged
-// the end of its watches.
+// the end of its watches. It drops a last line that was cut short, which the
+// next server would run on from.
 func (a *auditLog) closeWatches() error {
 	_, _, err := a.read()
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	clear(a.open)
-	return err
+	if err != nil {
+		return err
+	}
+	return os.Truncate(a.path, a.offset)
 }
 
 func (a *auditLog) follow(f *os.File) error {
