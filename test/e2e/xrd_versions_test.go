@@ -38,12 +38,20 @@ func TestAnXRDDropsItsStoredVersion(t *testing.T) {
 	w.CRDs().Expect(xrs.CRDName(), storesOnly("v1"))
 	w.CRDs().Expect(claims.CRDName(), storesOnly("v1"))
 
+	// A claim that cannot move keeps the XRs where it can reach them.
+	claims.Create("b", `{metadata: {annotations: {crossplane.io/paused: "true"}}, spec: {ref: kept}}`)
+	w.XRDs().Patch(xrs.CRDName(), "spec: {versions: [%s]}", h.XRVersion("v2", true, strings.Replace(h.XRSchema, "ref:", "renamed:", 1)))
+	w.XRDs().Await(xrs.CRDName(), failing(`/b" would lose spec.ref`))
+	w.CRDs().Expect(xrs.CRDName(), storesOnly("v1"))
+
 	w.XRDs().Patch(xrs.CRDName(), "spec: {versions: [%s]}", h.XRVersion("v2", true, h.XRSchema))
 	w.CRDs().Await(xrs.CRDName(), storesOnly("v2"))
 	w.CRDs().Await(claims.CRDName(), storesOnly("v2"))
 	w.XRDs().Await(xrs.CRDName(), h.Synced)
 	xrs, claims = xrs.Version("v2"), claims.Version("v2")
 	xrs.Expect(name, value("two"), h.Has("metadata.uid", xr.UID()))
+	claims.Expect("b", h.Has("spec.ref", "kept"))
+	claims.Delete("b")
 
 	// Both the user and core apply to objects that they first applied in v1.
 	claims.Apply("a", "spec: {value: three, compositionRef: {name: %s}}", w.Composition("v2", xrs, fn.Step("render")))

@@ -135,12 +135,35 @@ func (c *crds) dropVersions(ctx context.Context, xrd *xpv1.CompositeResourceDefi
 		if same, err := xcrd.Same(live, step); err != nil || same {
 			return err
 		}
+		if storageOf(step) != running && want.Name == xrd.Name {
+			if err := c.claimsCanFollow(ctx, xrd); err != nil {
+				return err
+			}
+		}
 		stored, err := c.write(ctx, live, step)
 		if *live = *stored; err == nil && storageOf(live) != running {
 			return errNotServed // The controllers move to the new version first.
 		}
 		return err
 	})
+}
+
+// claimsCanFollow is asked before the XRs leave their version. Claims that had
+// to stay behind in it could no longer reach them.
+func (c *crds) claimsCanFollow(ctx context.Context, xrd *xpv1.CompositeResourceDefinition) error {
+	name := xcrd.ClaimName(xrd)
+	if name == "" || name == xrd.Name {
+		return nil
+	}
+	live, err := c.get(ctx, xrd.Name, name)
+	if live == nil || !metav1.IsControlledBy(live, xrd) {
+		return err
+	}
+	want, err := xcrd.ForClaim(xrd)
+	if err != nil {
+		return fmt.Errorf("cannot render the claims' CRD: %w", err)
+	}
+	return c.migrator.Check(ctx, live, &want.Spec)
 }
 
 func storageOf(crd *extv1.CustomResourceDefinition) string {
