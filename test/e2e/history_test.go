@@ -82,6 +82,25 @@ func TestRevisionThatIsPinnedAtTheLastMomentStays(t *testing.T) {
 	w.Revisions().Expect(revs[1], h.Has("metadata.uid", first.UID()))
 }
 
+func TestRevisionIsPutBackThoughItsDeleteGoesUnanswered(t *testing.T) {
+	w := parallel(t)
+	w.pipeline(w.one)
+	main := w.Name("main")
+	revs := w.revise(main, 3)
+	w.Settle()
+
+	raced := make(chan error, 1)
+	w.Revisions().BeforeDelete(revs[1], sync.OnceFunc(func() { raced <- w.xrs.TryCreate("racing", "spec: {crossplane: {%s}}", pinned(revs[1])) }))
+	w.Proxy().Mute(revs[1], 0)
+	w.Compositions().Patch(main, "spec: {unusedRevisionHistoryLimit: 1}")
+	w.Must(<-raced)
+	w.AwaitEvent(main, "Warning", "cannot collect unused revisions")
+	w.Proxy().Heal(revs[1])
+
+	w.xrs.Await("racing", h.Synced)
+	w.awaitRevisions(main, 1, 2, 3)
+}
+
 func TestRevisionsStayWhileTheirUsersAreUnknown(t *testing.T) {
 	w := world{Env: suite.Parallel(t)}
 	fn := w.Function("fn", func(*h.Call) {})

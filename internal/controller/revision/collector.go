@@ -84,10 +84,12 @@ func (c *collector) collect(ctx context.Context, comp *v1.Composition, revs []v1
 	var deleted []v1.CompositionRevision
 	for _, rev := range slices.Backward(surplus(comp, revs, us)) {
 		// A revision that has become the latest again has a new version.
-		if err = c.client.Delete(ctx, &rev, client.Preconditions{UID: &rev.UID, ResourceVersion: &rev.ResourceVersion}); err != nil {
+		if err = c.client.Delete(ctx, &rev, client.Preconditions{UID: &rev.UID, ResourceVersion: &rev.ResourceVersion}); !overtaken(err) {
+			deleted = append(deleted, rev) // It may be gone even if the answer was lost.
+		}
+		if err != nil {
 			break
 		}
-		deleted = append(deleted, rev)
 		c.events.Eventf(comp, corev1.EventTypeNormal, reasonCollect, "Deleted unused revision %d, %s", rev.Spec.Revision, rev.Name)
 	}
 	return cmp.Or(c.restore(ctx, a, deleted), err)
