@@ -52,8 +52,11 @@ type encoder struct {
 }
 
 func (e *encoder) message(m proto.Message) {
-	if e.err == nil {
-		e.buf, e.err = proto.MarshalOptions{Deterministic: true}.MarshalAppend(e.buf, m)
+	// A failure may return no buffer, and nested has yet to write its lengths there.
+	if buf, err := (proto.MarshalOptions{Deterministic: true}).MarshalAppend(e.buf, m); err != nil {
+		e.err = err
+	} else {
+		e.buf = buf
 	}
 }
 

@@ -96,7 +96,9 @@ func TestRequestsAreEncodedAsTheLibraryWould(t *testing.T) {
 
 func TestInvalidTextIsNotEncoded(t *testing.T) {
 	object := &structpb.Struct{Fields: map[string]*structpb.Value{"a": structpb.NewStringValue("\xff")}}
-	if _, err := encodeRequest(&fnv1.RunFunctionRequest{Observed: &fnv1.State{Composite: &fnv1.Resource{Resource: object}}}); err == nil {
-		t.Error("got no error")
+	for _, xr := range []*fnv1.Resource{{Resource: object}, {ConnectionDetails: map[string][]byte{"\xff": nil}}} {
+		if _, err := encodeRequest(&fnv1.RunFunctionRequest{Observed: &fnv1.State{Composite: xr}}); err == nil {
+			t.Errorf("got no error for %v", xr)
+		}
 	}
 }
