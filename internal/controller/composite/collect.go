@@ -200,7 +200,8 @@ func (p *pass) delete(ctx context.Context, f found) error {
 		err = p.tryDelete(ctx, f.informer, object)
 	}
 	switch {
-	case err == nil || apierrors.IsNotFound(err):
+	// After a bare 404, which is about the version, the object is still there.
+	case err == nil || apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err):
 		if p.retains() {
 			// The next pass must not find it alive, however far the watch lags.
 			_, _ = f.informer.Live(ctx, watch.NameOf(f.object))
