@@ -105,8 +105,8 @@ func (l *loop) changed(e watch.Event) {
 	l.queue.Add(e.Name.Name, queue.Normal)
 }
 
-func (l *loop) run(ctx context.Context, s *queue.Scheduler) {
-	l.queue.Run(ctx, s, func(name string, _ queue.Priority, slot *queue.Slot) { l.work(ctx, name, slot) })
+func (l *loop) run(ctx context.Context, s *queue.Scheduler, groupOf func(name string) string) {
+	l.queue.RunGrouped(ctx, s, groupOf, func(name string, _ queue.Priority, slot *queue.Slot) { l.work(ctx, name, slot) })
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, it := range l.items {

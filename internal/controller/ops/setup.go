@@ -4,17 +4,21 @@ package ops
 
 import (
 	"context"
+	"strings"
 	"sync"
 
 	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/types"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/metrics"
+	"github.com/stillplane/stillplane/internal/operate"
 	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/watch"
 )
@@ -59,11 +63,29 @@ func run(ctx context.Context, engine *composite.Engine) {
 	defer c.watches.listen(c.watches.changed)()
 
 	var wg sync.WaitGroup
-	parents := queue.NewScheduler(parentWorkers)
-	wg.Go(func() { c.operations.run(ctx, engine.Scheduler) })
-	wg.Go(func() { c.crons.run(ctx, parents) })
-	wg.Go(func() { c.watches.run(ctx, parents) })
+	parents, together := queue.NewScheduler(parentWorkers), func(string) string { return "" }
+	wg.Go(func() { c.operations.run(ctx, engine.Scheduler, c.functionsOf) })
+	wg.Go(func() { c.crons.run(ctx, parents, together) })
+	wg.Go(func() { c.watches.run(ctx, parents, together) })
 	wg.Wait()
+}
+
+// functionsOf groups Operations by what they call, so that a function that hangs
+// delays only its callers. It is empty for one that will call nothing.
+func (c *controllers) functionsOf(name string) string {
+	live := c.operations.informer.Cached(types.NamespacedName{Name: name})
+	if live == nil || childOf(live).finished() {
+		return ""
+	}
+	op, err := decode[opsv1alpha1.Operation](live)
+	if err != nil {
+		return "" // Its pass has the error too.
+	}
+	var functions []string
+	for _, step := range operate.Steps(op.Spec) {
+		functions = append(functions, compose.FunctionOf(step))
+	}
+	return strings.Join(functions, " ")
 }
 
 // operationChanged wakes an Operation's parents. The Operation itself is woken by
