@@ -42,6 +42,9 @@ type Attempt struct {
 	// Without it nothing is written.
 	Apply func(context.Context, *unstructured.Unstructured) error
 
+	// Answered, if set, is shown each step's response, a cached one too.
+	Answered func(*fnv1.RunFunctionResponse)
+
 	// Redact, if set, makes a message fit to publish.
 	Redact func(string) string
 }
@@ -97,6 +100,9 @@ func (a Attempt) run(ctx context.Context, op *opsv1alpha1.Operation, out *Outcom
 		rsp, reason, err := a.call(ctx, step, &fnv1.RunFunctionRequest{Desired: desired, Context: cmp.Or(out.Context, &structpb.Struct{})})
 		if err != nil {
 			return reason, fmt.Errorf("cannot run pipeline step %q: %w", step.Step, err)
+		}
+		if a.Answered != nil {
+			a.Answered(rsp)
 		}
 		desired, out.Context = cmp.Or(rsp.GetDesired(), &fnv1.State{}), rsp.GetContext()
 		for _, r := range rsp.GetResults() {

@@ -229,3 +229,36 @@ func TestCrash(t *testing.T) {
 	w.AtMost(0, m.Writes().Named(w.Name("idle")))
 	w.AtMost(1, m.Writes().To(w.operations).Verb("create"))
 }
+
+func TestOperationRedactsACachedResponse(t *testing.T) {
+	w := alone(t)
+	w.RestartCore("--enable-function-response-cache", "--xfn-cache-dir="+t.TempDir())
+	fn := w.function("fn", func(c *h.Call) {
+		w.put(c, "a", "size: -1") // This is refused, so the Secret is never applied.
+		c.Compose("s", w.Secrets(), "{metadata: {name: s, namespace: %s}, stringData: {password: hunter2-desired}}", w.ID)
+		c.Result(fnv1.Severity_SEVERITY_NORMAL, "made hunter2-desired")
+		c.TTL(time.Hour)
+	})
+	w.operations.Temporary(w.ID, "spec: {retryLimit: 2, pipeline: [%s]}", fn.Step("s", h.Input("unlike: the probe")))
+	w.operations.Await(w.ID, failed("spec.size"))
+	w.AwaitEvent(w.ID, "made [redacted]")
+	w.settledAt(fn, 1)
+	if all := h.JSON(w.Events(w.ID)); strings.Contains(all, "hunter2") {
+		t.Errorf("a Secret's value is in %s", all)
+	}
+}
+
+func TestAHungFunctionDelaysOnlyItsOperations(t *testing.T) {
+	const slots = 6
+	w, g := alone(t), newGate()
+	defer g.open()
+	w.RestartCore(fmt.Sprint("--max-concurrent-reconciles=", slots))
+	hung, healthy := w.function("hung", g.wait), w.function("healthy", func(*h.Call) {})
+	for i := range slots {
+		w.operations.Temporary(w.Name(fmt.Sprint("hung-", i)), "spec: {pipeline: [%s]}", hung.Step("s"))
+	}
+	w.awaitCalls(hung, 2*slots/3)
+	w.operations.Temporary(w.ID, "spec: {pipeline: [%s]}", healthy.Step("s"))
+	w.operations.Await(w.ID, succeeded)
+	w.operations.Expect(w.Name("hung-0"), running, h.Has("status.failures", nil))
+}

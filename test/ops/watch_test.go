@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
 
@@ -196,4 +197,22 @@ func TestWatchOfOperationsIgnoresItsOwn(t *testing.T) {
 	w.watches.Temporary(w.ID, `spec: {successfulHistoryLimit: 0, watch: {apiVersion: %s, kind: Operation, matchLabels: {of: %s}},
 		operationTemplate: {metadata: {labels: {of: %[2]s}}, spec: {pipeline: [%s]}}}`, w.operations.APIVersion, w.ID, fn.Step("s"))
 	w.settledAt(fn, 2)
+}
+
+func TestAStepGetsTheLatestStateHoweverTheWatchLags(t *testing.T) {
+	w, d := parallel(t), &diary{}
+	w.widgets.Create("a", "spec: {value: one}")
+	fn := w.function("fn", d.note)
+	w.watch(fn) // From its run on, the cache holds the Widget.
+	d.await(w, "a=one")
+
+	later, widgets := &diary{}, w.widgets.APIVersion+"/widgets"
+	reader := w.function("reader", later.note)
+	w.Proxy().Lag(widgets, 10*time.Second)
+	defer w.Proxy().Heal(widgets)
+	w.widgets.Patch("a", "spec: {value: two}")
+	w.operations.Temporary(w.Name("reader"), "spec: {pipeline: [%s]}", reader.Step("s", fmt.Sprintf(
+		"requirements: {requiredResources: [{requirementName: %s, apiVersion: %s, kind: Widget, namespace: %s, name: a}]}",
+		opsv1alpha1.RequirementNameWatchedResource, w.widgets.APIVersion, w.ID)))
+	later.await(w, "a=two")
 }

@@ -13,6 +13,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
@@ -49,7 +50,7 @@ func (c *controllers) attempt(ctx context.Context, op *opsv1alpha1.Operation, un
 	a := &attempt{controllers: c, op: op, slot: slot, deps: c.Hub.Subscribe(func(watch.Event) {})}
 	defer a.deps.Close()
 	composer := compose.Composer{Run: a.call, Source: a, Pipeline: c.Pipelines.ForOperation(op, c.Functions.Locator(a.deps))}
-	out, err := operate.Attempt{Composer: composer, Unfit: unfit, Apply: a.apply, Redact: a.redact}.Run(ctx, op)
+	out, err := operate.Attempt{Composer: composer, Unfit: unfit, Apply: a.apply, Answered: a.answered, Redact: a.redact}.Run(ctx, op)
 	if !errors.Is(ctx.Err(), context.Canceled) {
 		c.Events.Emit(op, out.Events...)
 	}
@@ -65,19 +66,46 @@ func (a *attempt) call(ctx context.Context, function string, req *fnv1.RunFuncti
 	if waitErr := a.slot.Call(ctx, function, func() { rsp, err = a.Functions.Call(ctx, a.deps, function, req) }); waitErr != nil {
 		return nil, fmt.Errorf("function %q is too busy: %w", function, waitErr)
 	}
-	// A step may quote a Secret that it desires and that is never applied.
+	return rsp, err
+}
+
+// answered notes the Secrets that a step desires, as it may quote one that is
+// never applied.
+func (a *attempt) answered(rsp *fnv1.RunFunctionResponse) {
 	for _, r := range rsp.GetDesired().GetResources() {
 		if r.GetResource().GetFields()["kind"].GetStringValue() == "Secret" {
 			a.secrets.Add(&unstructured.Unstructured{Object: r.GetResource().AsMap()})
 		}
 	}
-	return rsp, err
 }
 
 func (a *attempt) Resources(ctx context.Context, sel *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error) {
+	if err := a.freshen(ctx, sel); err != nil {
+		return nil, err
+	}
 	objects, err := a.Fetch(ctx, a.deps, sel)
 	a.secrets.Add(objects...)
 	return objects, err
+}
+
+// freshen reads anew a named object that the cache holds. A WatchOperation can be
+// ahead of the watch, and starts no second run when that catches up. What is wrong
+// with the selector is left for Fetch to say.
+func (a *attempt) freshen(ctx context.Context, sel *fnv1.ResourceSelector) error {
+	kind := schema.FromAPIVersionAndKind(sel.GetApiVersion(), sel.GetKind())
+	if sel.GetMatchName() == "" || kind.Kind == "" || kind.Version == "" {
+		return nil
+	}
+	var cached *unstructured.Unstructured
+	inf, err := a.deps.Use(ctx, watch.Key{GVK: kind, Lazy: true})
+	if err == nil {
+		cached, _ = a.deps.Peek(inf, types.NamespacedName{Namespace: sel.GetNamespace(), Name: sel.GetMatchName()})
+	}
+	if cached == nil {
+		return nil
+	}
+	_, err = inf.Live(ctx, watch.NameOf(cached))
+	return a.Explain(err, inf, cached.GetNamespace(), "get")
 }
 
 func (a *attempt) Schema(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {

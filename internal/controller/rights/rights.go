@@ -25,8 +25,7 @@ var (
 	Protection = protectionv1beta1.SchemeGroupVersion.WithResource("clusterusages")
 )
 
-// Granted reports whether core may list a resource. It tries, since an access
-// review is a POST, which a dry run does not send.
+// Granted reports whether core may list a resource, by trying.
 func Granted(mgr ctrl.Manager, resource schema.GroupVersionResource) (bool, error) {
 	c, err := metadata.NewForConfigAndClient(mgr.GetConfig(), mgr.GetHTTPClient())
 	if err != nil {
