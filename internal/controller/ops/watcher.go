@@ -24,6 +24,10 @@ const (
 	// finalizer is Crossplane's. Either binary removes what the other added.
 	finalizer = "watchoperation.ops.crossplane.io"
 
+	// progressManager is not core's usual field manager, whose annotations the
+	// package manager takes for its own and removes from a packaged WatchOperation.
+	progressManager = "ops.crossplane.io/watchoperation"
+
 	// batch is the most objects that one pass reads, and the most Operations that
 	// it makes. Status and history keep up that way, however many there are.
 	batch = 50
@@ -180,7 +184,7 @@ func (w *watcher) edit(ctx context.Context, change func(*unstructured.Unstructur
 	if change(next); apply.Equal(next.Object, w.live.Object) {
 		return nil
 	}
-	stored, err := w.parents.informer.Client("").Update(ctx, next, metav1.UpdateOptions{FieldManager: apply.ManagerCore})
+	stored, err := w.parents.informer.Client("").Update(ctx, next, metav1.UpdateOptions{FieldManager: progressManager})
 	if err != nil {
 		return w.parents.explain(ctx, w.live, fmt.Errorf("cannot update the WatchOperation: %w", err))
 	}
