@@ -90,7 +90,7 @@ func newEngine(ctx context.Context, mgr ctrl.Manager, hub *watch.Hub, o Options)
 	if err != nil {
 		return nil, err
 	}
-	catalog.DeletionPolicies = o.FunctionControlledDeletion
+	catalog.Live, catalog.DeletionPolicies = mgr.GetAPIReader(), o.FunctionControlledDeletion
 	recorder, err := events.NewRecorder(ctx, mgr.GetConfig(), mgr.GetScheme(), o.RestrictNamespacedEvents)
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	h "github.com/stillplane/stillplane/test/harness"
 )
@@ -74,4 +75,24 @@ func TestStandbyTakesOverWithoutListing(t *testing.T) {
 	w.AtMost(0, append(m.Writes().To(claims), m.Writes().To(legacy)...))
 	awaitWatches(1, w.xrs, w.widgets, gadgets, legacy, claims)
 	w.Must(w.Core().Stop())
+}
+
+// The test plays a leader that moves an XR on just before it hands over.
+func TestXRIsNotMovedBackFromARevisionThatTheCacheLacks(t *testing.T) {
+	w := alone(t)
+	w.pipeline(w.one)
+	w.start("app", "spec: {}")
+	first := w.RevisionsOf(w.Name("main"))[0]
+	m := w.Settle()
+
+	w.Proxy().Lag("compositionrevisions", time.Minute)
+	defer w.Proxy().Cut("compositionrevisions")
+	w.Revisions().Temporary(w.Name("next"), "{metadata: {labels: %s, ownerReferences: %s}, spec: {revision: 2, mode: Pipeline, compositeTypeRef: %s, pipeline: %s}}",
+		h.JSON(first.Get("metadata.labels")), h.JSON(first.Get("metadata.ownerReferences")), h.JSON(first.Get("spec.compositeTypeRef")), h.JSON(first.Get("spec.pipeline")))
+	w.xrs.Patch("app", "spec: {crossplane: {compositionRevisionRef: {name: %s}}}", w.Name("next"))
+	w.Eventually(func() error {
+		return same("core has looked twice, or written", len(m.Requests().To(w.Revisions())) > 1 || len(m.Writes()) > 0, true)
+	})
+	w.AtMost(0, m.Writes())
+	w.Proxy().Heal("compositionrevisions")
 }

@@ -196,6 +196,9 @@ func (p *pass) reconcile(ctx context.Context) error {
 		p.Release(name)
 		return p.finalize(ctx, sel.Events)
 	}
+	if err := p.checkCache(ctx, sel); err != nil {
+		return err
+	}
 	a, err := p.store(ctx, sel)
 	switch {
 	case apply.Overtaken(err):

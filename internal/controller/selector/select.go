@@ -105,6 +105,8 @@ func merge(into, patch map[string]any) {
 // A Catalog finds Compositions and revisions in the manager's cache.
 type Catalog struct {
 	Cache client.Reader
+	// Live tells whether the cache is behind.
+	Live client.Reader
 
 	// DeletionPolicies is set if a Composition's deletionPolicy is honoured.
 	DeletionPolicies bool
