@@ -15,6 +15,7 @@ import (
 
 	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/cluster"
+	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/initializer"
 	"github.com/stillplane/stillplane/internal/preflight"
 	"github.com/stillplane/stillplane/internal/version"
@@ -89,6 +90,9 @@ func (c *initCmd) Run(debug debugFlag) error {
 	if i.Discovery, err = discovery.NewDiscoveryClientForConfig(cfg); err != nil {
 		return fmt.Errorf("cannot create a discovery client: %w", err)
 	}
+	// Only v1.20's chart withholds this right. In doubt, keeping its defaults is the safe side.
+	granted, err := rights.GrantedTo(cfg, rights.Operations)
+	i.V1Chart = len(c.Activation) == 0 && (err != nil || !granted)
 	ctx := ctrl.SetupSignalHandler()
 	if c.DryRun {
 		return c.dryRun(ctx, i, os.Stdout)

@@ -42,6 +42,8 @@ type Initializer struct {
 
 	// Activations fill the default ManagedResourceActivationPolicy.
 	Activations []string
+	// V1Chart is set under Crossplane v1.20's chart.
+	V1Chart bool
 	// Packages are installed, or moved to the given version.
 	Packages []Package
 }

@@ -6,14 +6,14 @@ import (
 )
 
 // withV1Defaults returns want with the two defaults of v1.20's Composition, if
-// live has them and the chart is still v1.20's, which passes no activation.
+// live has them and the chart is still v1.20's.
 //
 // That core runs on until it gives up the Lease, and rewrites the Compositions
 // of packages. Without the defaults each would change, and get a new revision.
 func (i *Initializer) withV1Defaults(live, want *definition) *definition {
 	const store = "publishConnectionDetailsWithStoreConfigRef"
 	had := compositionFields(live)
-	if len(i.Activations) > 0 || had[store].Default == nil {
+	if !i.V1Chart || had[store].Default == nil {
 		return want
 	}
 	want = want.DeepCopy()

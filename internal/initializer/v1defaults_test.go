@@ -38,7 +38,7 @@ func TestV120sDefaultsLastAsLongAsItsChart(t *testing.T) {
 
 	// The first run only records that the spec is ours.
 	for _, want := range []int{1, 0} {
-		if writes := mustRun(t, system, func(i *initializer.Initializer) { i.Activations = nil }); len(writes) != want {
+		if writes := mustRun(t, system, func(i *initializer.Initializer) { i.V1Chart = true }); len(writes) != want {
 			t.Errorf("got writes %q, want %d", writes, want)
 		}
 	}

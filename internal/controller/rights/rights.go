@@ -14,6 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/rest"
 	ctrl "sigs.k8s.io/controller-runtime"
 )
 
@@ -27,7 +28,12 @@ var (
 
 // Granted reports whether core may list a resource, by trying.
 func Granted(mgr ctrl.Manager, resource schema.GroupVersionResource) (bool, error) {
-	c, err := metadata.NewForConfigAndClient(mgr.GetConfig(), mgr.GetHTTPClient())
+	return GrantedTo(mgr.GetConfig(), resource)
+}
+
+// GrantedTo is Granted for a command that has no manager.
+func GrantedTo(cfg *rest.Config, resource schema.GroupVersionResource) (bool, error) {
+	c, err := metadata.NewForConfig(cfg)
 	if err != nil {
 		return false, fmt.Errorf("cannot create a metadata client: %w", err)
 	}
