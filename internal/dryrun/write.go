@@ -36,7 +36,7 @@ func (c *call) single() (o object, err error) {
 	if c.name == "" {
 		return nil, c.unsupported()
 	}
-	turn := c.key.String()
+	turn := c.String()
 	c.objects.LockKey(turn)
 	defer func() { err = errors.Join(err, c.objects.UnlockKey(turn)) }()
 
@@ -186,7 +186,7 @@ func (c *call) refused(kind string, err error) {
 	status, ok := errors.AsType[*apierrors.StatusError](err)
 	if !ok {
 		if c.req.Context().Err() == nil {
-			c.world.fail("write "+c.key.String(), err.Error())
+			c.world.fail("write "+c.String(), err.Error())
 		}
 		return
 	}

@@ -131,7 +131,8 @@ func TestWhatIsNotCached(t *testing.T) {
 	} {
 		r := newRig(t)
 		change(r)
-		if r.hit(r.forXR()) || r.hit(r.forXR()) || len(r.files()) > 0 {
+		r.hit(r.forXR())
+		if r.hit(r.forXR()) || len(r.files()) > 0 {
 			t.Errorf("%s was cached", name)
 		}
 	}

@@ -168,7 +168,7 @@ func TestUnderTheV120ChartsRights(t *testing.T) {
 	w.Must(w.Core().Stop())
 	w.roles.Patch("crossplane", "rules: %s", h.JSON(rules))
 	logged := len(w.Core().Log())
-	w.RestartCore("--registry="+w.Host)
+	w.RestartCore("--registry=" + w.Host)
 	refused := w.Metrics().Sum("rest_client_requests_total", "code", "403")
 
 	// As under v1.20, neither the package nor its dependency names a registry.
