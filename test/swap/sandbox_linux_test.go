@@ -18,12 +18,8 @@ import (
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
-const (
-	// rootVariable tells the inner process where to mount its root.
-	rootVariable = "STILLPLANE_SWAP_ROOT"
-	// noSandbox is the inner process's exit status if it may not do so.
-	noSandbox = 77
-)
+// rootVariable tells the inner process where to mount its root.
+const rootVariable = "STILLPLANE_SWAP_ROOT"
 
 // sandboxed reports whether this process has a network and a root directory of
 // its own. If not, it has run the test in one that does.
@@ -33,8 +29,7 @@ const (
 func sandboxed(t *testing.T) bool {
 	if root := os.Getenv(rootVariable); root != "" {
 		if err := errors.Join(ownNetwork(), ownRoot(root)); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			os.Exit(noSandbox)
+			t.Fatal("The test needs rights in a user namespace:", err)
 		}
 		return true
 	}
@@ -59,11 +54,9 @@ func sandboxed(t *testing.T) bool {
 	runtime.LockOSThread() // The parent-death signal follows the thread that forked.
 	defer runtime.UnlockOSThread()
 	if err := cmd.Start(); err != nil {
-		unavailable(t, err.Error())
+		t.Fatal("The test needs user namespaces:", err)
 	}
-	if err := cmd.Wait(); cmd.ProcessState.ExitCode() == noSandbox {
-		unavailable(t, "they give no rights here")
-	} else if err != nil {
+	if err := cmd.Wait(); err != nil {
 		t.Fatal(err)
 	}
 	return false

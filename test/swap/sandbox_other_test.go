@@ -5,6 +5,6 @@ package swap
 import "testing"
 
 func sandboxed(t *testing.T) bool {
-	unavailable(t, "only Linux has them")
+	t.Fatal("The test needs Linux's namespaces.")
 	return false
 }

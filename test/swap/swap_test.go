@@ -12,9 +12,6 @@ import (
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
-// Without a binary of Crossplane, Stillplane plays both sides.
-var upstreamBinary, upstreamCRDs = os.Getenv("STILLPLANE_UPSTREAM"), os.Getenv("STILLPLANE_UPSTREAM_CRDS")
-
 // untouched names the cohort that nobody edits until Crossplane is back.
 const untouched = "kept"
 
@@ -31,20 +28,12 @@ type cluster struct {
 	rbac *devplane.Process
 }
 
-func unavailable(t *testing.T, why string) {
-	t.Helper()
-	if upstreamBinary == "" {
-		t.Skip("The test needs user namespaces: " + why)
-	}
-	t.Fatal("The test needs user namespaces: " + why)
-}
-
 func TestSwap(t *testing.T) {
+	theirs, v1 := upstream(t)
 	if !sandboxed(t) {
 		return
 	}
 	ours := image{name: "stillplane", binary: h.Binary(t)}
-	theirs, v1 := upstream(t, ours)
 	c := &cluster{Env: h.Bare(t), v1: v1}
 	c.registry = c.Registry()
 
@@ -86,11 +75,11 @@ func TestSwap(t *testing.T) {
 }
 
 // upstream returns the other side's image, and whether it is v1.20.
-func upstream(t *testing.T, ours image) (theirs image, v1 bool) {
-	if upstreamBinary == "" {
-		return image{name: "stand-in", binary: ours.binary}, false
+func upstream(t *testing.T) (theirs image, v1 bool) {
+	theirs = image{name: "crossplane", binary: os.Getenv("STILLPLANE_UPSTREAM"), crds: filepath.Clean(os.Getenv("STILLPLANE_UPSTREAM_CRDS"))}
+	if theirs.binary == "" {
+		t.Skip("It needs a binary of Crossplane, and minutes of CPU time. Run it with make test-swap.")
 	}
-	theirs = image{name: "crossplane", binary: upstreamBinary, crds: filepath.Clean(upstreamCRDs)}
 	for _, path := range []string{theirs.binary, filepath.Join(theirs.crds, "pkg.crossplane.io_providers.yaml"), filepath.Join(theirs.crds, "..", webhooksPath)} {
 		if _, err := os.Stat(path); err != nil {
 			t.Fatalf("UPSTREAM must be a binary, and UPSTREAM_CRDS its cluster/crds, with cluster/webhookconfigurations beside it: %v", err)
