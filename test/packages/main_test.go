@@ -111,16 +111,7 @@ func (w *world) startRBACManager() {
 	}
 	w.roles.Create("crossplane-aggregate", `aggregationRule: {clusterRoleSelectors: [{matchLabels: {rbac.crossplane.io/aggregate-to-crossplane: "true"}}]}`)
 	bind("crossplane-aggregate", "system:serviceaccount:"+h.SystemNamespace+":crossplane")
-	w.roles.Create("crossplane-rbac-manager", `rules: [
-	  {apiGroups: [""], resources: [events], verbs: [create, update, patch, delete]},
-	  {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]},
-	  {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]},
-	  {apiGroups: [apiextensions.crossplane.io], resources: [compositeresourcedefinitions], verbs: [get, list, watch]},
-	  {apiGroups: [pkg.crossplane.io], resources: [providerrevisions], verbs: [get, list, watch]},
-	  {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch]},
-	  {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], verbs: [get, list, watch, create, update, patch, escalate, bind]},
-	  {apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], verbs: ["*"]},
-	  {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, patch, delete]}]`)
+	w.roles.Create("crossplane-rbac-manager", "rules: %s", h.RBACManagerRules)
 	bind("crossplane-rbac-manager", rbacUser)
 
 	if out, err := w.Command(context.Background(), rbacUser, "rbac", "init").CombinedOutput(); err != nil {
