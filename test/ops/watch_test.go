@@ -8,6 +8,7 @@ import (
 	"time"
 
 	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 
 	h "github.com/stillplane/stillplane/test/harness"
 )
@@ -196,6 +197,27 @@ func TestWatchOfOperationsIgnoresItsOwn(t *testing.T) {
 	w.operations.Await(w.Name("seed"), succeeded)
 	w.watches.Temporary(w.ID, `spec: {successfulHistoryLimit: 0, watch: {apiVersion: %s, kind: Operation, matchLabels: {of: %s}},
 		operationTemplate: {metadata: {labels: {of: %[2]s}}, spec: {pipeline: [%s]}}}`, w.operations.APIVersion, w.ID, fn.Step("s"))
+	w.settledAt(fn, 2)
+}
+
+func TestWatchesOfEventsDoNotStartEachOther(t *testing.T) {
+	w := alone(t)
+	const rbac = "rbac.authorization.k8s.io/v1"
+	w.Kind(rbac, "ClusterRole").In("").Temporary(w.Name("events"),
+		"{metadata: {}, rules: [{apiGroups: [''], resources: [events], verbs: [get, list, watch]}]}")
+	w.Kind(rbac, "ClusterRoleBinding").In("").Temporary(w.Name("events"),
+		"{roleRef: {kind: ClusterRole, name: %s}, subjects: [{kind: Group, name: 'system:serviceaccounts'}]}", w.Name("events"))
+	events := w.Kind("v1", "Event").In("default")
+	fn := w.function("fn", func(c *h.Call) { c.Result(fnv1.Severity_SEVERITY_NORMAL, "seen") })
+	w.Settle()
+	for _, event := range events.List() {
+		events.Delete(event.Name())
+	}
+	for _, name := range []string{"a", "b"} {
+		w.watchKind(w.Name(name), events, "namespace: default", fn)
+		w.watches.Await(w.Name(name), h.Cond("Watching", "True"))
+	}
+	events.Temporary(w.Name("seed"), "involvedObject: {kind: Node, name: any}")
 	w.settledAt(fn, 2)
 }
 

@@ -41,6 +41,9 @@ type view struct {
 	witness *witness
 	dismiss func()
 
+	// watchers holds all WatchOperations.
+	watchers *watch.Informer
+
 	mu sync.Mutex
 	// touched are the objects that had events, and whether one was a deletion.
 	touched map[types.NamespacedName]bool
@@ -62,7 +65,7 @@ func (c *controllers) newView(live *unstructured.Unstructured, history *spin.Wat
 	}
 	v := &view{
 		engine: c.Engine, kind: schema.FromAPIVersionAndKind(field("apiVersion"), field("kind")), owner: live.GetName(), spin: history,
-		touched: map[types.NamespacedName]bool{},
+		touched: map[types.NamespacedName]bool{}, watchers: c.watches.informer,
 	}
 	wake := func() { c.watches.queue.Add(v.owner, queue.Normal) }
 	v.witness, v.dismiss = c.witnesses.add(v.kind.GroupKind(), wake)
@@ -201,7 +204,7 @@ func (v *view) look(ctx context.Context) (more bool, err error) {
 // start a run for that would never end, and no write of an Operation would show it.
 func (v *view) isOwn(t *target, o *unstructured.Unstructured) bool {
 	if o == nil {
-		return t.own || v.kind.GroupKind() == opsv1alpha1.OperationGroupVersionKind.GroupKind() && t.object == nil && strings.HasPrefix(t.name.Name, v.owner+"-")
+		return t.own || v.kind.GroupKind() == opsv1alpha1.OperationGroupVersionKind.GroupKind() && t.object == nil && parentOf(t.name.Name) == v.owner
 	}
 	text := func(path ...string) string {
 		s, _, _ := unstructured.NestedString(o.Object, path...)
@@ -214,9 +217,24 @@ func (v *view) isOwn(t *target, o *unstructured.Unstructured) bool {
 		return strings.HasPrefix(text("spec", "watch", "apiVersion"), opsv1alpha1.Group+"/")
 	case schema.GroupKind{Kind: "Event"}, schema.GroupKind{Group: "events.k8s.io", Kind: "Event"}:
 		name := cmp.Or(text("involvedObject", "name"), text("regarding", "name"))
-		return cmp.Or(text("involvedObject", "kind"), text("regarding", "kind")) == opsv1alpha1.OperationKind && strings.HasPrefix(name, v.owner+"-")
+		return cmp.Or(text("involvedObject", "kind"), text("regarding", "kind")) == opsv1alpha1.OperationKind && v.watchesRuns(parentOf(name))
 	}
 	return false
+}
+
+// parentOf returns the WatchOperation that an Operation's name implies.
+func parentOf(operation string) string {
+	return operation[:max(strings.LastIndexByte(operation, '-'), 0)]
+}
+
+// watchesRuns reports whether Operations, or their events, start a WatchOperation.
+func (v *view) watchesRuns(name string) bool {
+	o := v.watchers.Cached(types.NamespacedName{Name: name})
+	if o == nil {
+		return false
+	}
+	kind, _, _ := unstructured.NestedString(o.Object, "spec", "watch", "kind")
+	return kind == "Event" || kind == opsv1alpha1.OperationKind
 }
 
 // stub returns as much of an object's state as an Operation and a policy need.
