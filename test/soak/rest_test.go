@@ -3,6 +3,8 @@ package soak
 import (
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"time"
 
 	h "github.com/stillplane/stillplane/test/harness"
@@ -92,8 +94,13 @@ const (
 	slackMiB        = 4
 )
 
+// size also saves the profiles that would explain growth.
 func (s *storm) size() size {
 	heap, metrics := s.HeapMiB(), s.Metrics()
+	for _, name := range []string{"heap", "goroutine"} {
+		profile, err := s.Profile(name)
+		s.Must(errors.Join(err, os.WriteFile(filepath.Join(s.Dir(), fmt.Sprintf("%s-%d.pprof", name, s.rounds)), profile, 0o600)))
+	}
 	return size{heap, int(metrics.Sum("go_goroutines")), int(metrics.Sum("stillplane_informers")), len(s.Watches())}
 }
 
