@@ -81,5 +81,8 @@ func TestSwappingWithCrossplane(t *testing.T) {
 	// And it can upgrade what we installed.
 	next := w.move(w.providers, provider, w.Push("provider:v3.0.0", w.about("Provider"), crd(buckets), crd(configs)))
 	w.served(buckets, controlledBy(next), h.Has(sizeField, "string"))
+	certificate := w.secrets.Get(fn + "-tls-server")
+	next = w.move(w.functions, fn, w.Push("fn:v3.0.0", w.about("Function"), release("3")))
+	w.secrets.Expect(certificate.Name(), controlledBy(next), h.Has("data", certificate.Get("data")))
 	back()
 }

@@ -14,6 +14,8 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -147,13 +149,16 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 		p.queue.AddAfter(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(p.rev)}, max(time.Until(renewal.Due), time.Second))
 	}
 	// One that cert-manager, say, controls is used as it is.
-	ours := p.Claimable(ctx, secret, p.self) == nil
+	adopt := p.Claimable(ctx, secret, p.self) == nil && !metav1.IsControlledBy(secret, p.rev)
 	change := func(s *corev1.Secret) {
 		if renewal.Data != nil {
 			s.Data = renewal.Data
 		}
-		if ours && !metav1.IsControlledBy(s, p.rev) {
-			s.OwnerReferences = own(slices.DeleteFunc(s.OwnerReferences, isController), p.self)
+		if adopt {
+			s.OwnerReferences = slices.DeleteFunc(s.OwnerReferences, isController)
+		}
+		if adopt && !p.workload.Function {
+			s.OwnerReferences = own(s.OwnerReferences, p.self)
 		}
 	}
 	if secret.ResourceVersion == "" {
@@ -161,6 +166,9 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 		err = p.Live.Create(ctx, secret)
 	} else {
 		err = steady.Edit(ctx, p.Env, secret, change)
+	}
+	if err == nil && adopt && p.workload.Function {
+		err = p.applyController(ctx, secret)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot write Secret %q: %w", name, err)
@@ -170,6 +178,22 @@ func (p *pass) certificate(ctx context.Context, ca *corev1.Secret, name string, 
 		return nil, steady.Await(fmt.Errorf("there is no tls.crt in Secret %q", name))
 	}
 	return secret, nil
+}
+
+// applyController makes the revision a function's Secret's controller. Crossplane
+// replaces that by an apply, which could not remove one that an update had set.
+func (p *pass) applyController(ctx context.Context, secret *corev1.Secret) error {
+	u := &unstructured.Unstructured{}
+	u.SetGroupVersionKind(secretKind)
+	u.SetNamespace(secret.Namespace)
+	u.SetName(secret.Name)
+	u.SetUID(secret.UID)
+	u.SetOwnerReferences([]metav1.OwnerReference{p.self})
+	if err := p.Live.Apply(ctx, client.ApplyConfigurationFromUnstructured(u), client.FieldOwner(managerRuntime), client.ForceOwnership); err != nil {
+		return err
+	}
+	*secret = corev1.Secret{}
+	return runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, secret)
 }
 
 // secret returns a Secret in core's namespace, or an empty one. Only their
