@@ -234,8 +234,9 @@ func TestPullPolicies(t *testing.T) {
 	w.configurations.Await(never, healthy)
 }
 
+// It runs alone because init, as core's user, reads every function's certificate.
 func TestInitInstallsPackages(t *testing.T) {
-	w := parallel(t)
+	w := alone(t)
 	v1, v2 := w.Push("fn:v1.0.0", w.about("Function"), release("1")), w.Push("fn:v2.0.0", w.about("Function"), release("2"))
 	mine, _ := w.install(w.functions, "mine", v1)
 	t.Cleanup(func() { w.configurations.Delete(w.Name("c")) })
