@@ -72,6 +72,12 @@ func list(items []string, more int) string {
 	return text
 }
 
+// Ended returns what to say when the episode with this message is over.
+func Ended(message string) string {
+	what, _, _ := strings.Cut(message, ": ")
+	return "Ended: " + what
+}
+
 // Summarize returns the message of the Responsive condition.
 func Summarize(episodes []Record) string {
 	var lines []string

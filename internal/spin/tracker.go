@@ -165,9 +165,6 @@ func (p *Pass) input() {
 	p.self = false
 }
 
-// Provoked reports whether anything but our own writes preceded this pass.
-func (p *Pass) Provoked() bool { return !p.self }
-
 // Knows reports whether a subject has a history.
 func (t *Tracker) Knows(s Subject) bool { return t.subjects[s] != nil }
 

@@ -118,10 +118,9 @@ func (p *pass) tend(t target, complete bool) {
 		p.metrics.Opens.Inc()
 		p.engine.Events.Emit(p.claim, compose.Event{Warning: true, Reason: "SpinDetected", Message: f.message})
 	case len(episodes) == 0 && f.message != "":
-		what, _, _ := strings.Cut(f.message, ": ")
-		f.message = ""
 		p.metrics.Closes.Inc()
-		p.say("SpinEnded", "Ended: "+what)
+		p.say("SpinEnded", spin.Ended(f.message))
+		f.message = ""
 	}
 }
 

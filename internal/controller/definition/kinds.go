@@ -122,12 +122,7 @@ func (s *side) get(xrd string) *running {
 // run makes sure that the side's controllers run, on the version that the CRD
 // stores, and reports whether they had been running an earlier definition.
 func (s *side) run(xrd *xpv1.CompositeResourceDefinition, crd *extv1.CustomResourceDefinition) (k *running, edited bool) {
-	gvk := schema.GroupVersionKind{Group: crd.Spec.Group, Kind: crd.Spec.Names.Kind}
-	for _, v := range crd.Spec.Versions {
-		if v.Storage {
-			gvk.Version = v.Name
-		}
-	}
+	gvk := schema.GroupVersionKind{Group: crd.Spec.Group, Version: storageOf(crd), Kind: crd.Spec.Names.Kind}
 	xrd = xrd.DeepCopy()
 	old := s.get(xrd.Name)
 	if old != nil && old.gvk == gvk && old.uid == xrd.UID {

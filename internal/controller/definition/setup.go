@@ -24,8 +24,7 @@ import (
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
-// CRDKey is the informer of all CRDs.
-var CRDKey = watch.Key{GVK: extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"), Lazy: true}
+var crdKey = watch.Key{GVK: extv1.SchemeGroupVersion.WithKind("CustomResourceDefinition"), Lazy: true}
 
 // Setup adds the controller to mgr. It starts no XR's controller before ready
 // has returned.
@@ -88,7 +87,7 @@ func (r *reconciler) watchCRDs(_ context.Context, q workqueue.TypedRateLimitingI
 // it tells the watches and the schemas that a kind's definition may be new.
 func followCRDs(ctx context.Context, engine *composite.Engine, changed func(name string) bool) (*watch.Informer, func()) {
 	var generations sync.Map
-	return engine.Hub.Listen(CRDKey, func(e watch.Event) {
+	return engine.Hub.Listen(crdKey, func(e watch.Event) {
 		name := e.Name.Name
 		before, known := generations.Swap(name, e.Generation)
 		if e.Deleted {

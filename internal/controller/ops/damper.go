@@ -43,8 +43,7 @@ func (w *watcher) responsive() (corev2.Condition, time.Time) {
 		w.Events.Emit(w.live, compose.Event{Warning: true, Reason: "SpinDetected", Message: e.Message})
 	}
 	for _, e := range absentFrom(episodes, w.episodes) {
-		what, _, _ := strings.Cut(e.Message, ": ")
-		w.Events.Emit(w.live, compose.Event{Reason: "SpinEnded", Message: "Ended: " + what})
+		w.Events.Emit(w.live, compose.Event{Reason: "SpinEnded", Message: spin.Ended(e.Message)})
 	}
 	w.count(episodes)
 	if len(episodes) == 0 {

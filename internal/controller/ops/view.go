@@ -115,6 +115,16 @@ func (v *view) refresh(ctx context.Context, o *opsv1alpha1.WatchOperation, child
 			v.target(name).absorb(v, ws, policyOf(o.Spec.ConcurrencyPolicy), children)
 		}
 	}
+	v.markUnread(touched)
+	maps.DeleteFunc(v.objects, func(name types.NamespacedName, t *target) bool {
+		_, matches := v.matches[name]
+		return !matches && !t.unread && !t.due && !t.left.IsZero() && time.Since(t.left) > afterlife
+	})
+	return nil
+}
+
+// markUnread finds the objects that may be in a later state than the last known.
+func (v *view) markUnread(touched map[types.NamespacedName]bool) {
 	for name, version := range v.matches {
 		_, woken := touched[name]
 		t := v.target(name)
@@ -125,11 +135,6 @@ func (v *view) refresh(ctx context.Context, o *opsv1alpha1.WatchOperation, child
 			v.target(name).unread = true
 		}
 	}
-	maps.DeleteFunc(v.objects, func(name types.NamespacedName, t *target) bool {
-		_, matches := v.matches[name]
-		return !matches && !t.unread && !t.due && !t.left.IsZero() && time.Since(t.left) > afterlife
-	})
-	return nil
 }
 
 // rescope starts the view, or follows an edit of what is watched. Objects that
@@ -198,43 +203,6 @@ func (v *view) look(ctx context.Context) (more bool, err error) {
 		}
 	}
 	return len(unread) > batch, nil
-}
-
-// isOwn reports whether an object changes merely because WatchOperations run. To
-// start a run for that would never end, and no write of an Operation would show it.
-func (v *view) isOwn(t *target, o *unstructured.Unstructured) bool {
-	if o == nil {
-		return t.own || v.kind.GroupKind() == opsv1alpha1.OperationGroupVersionKind.GroupKind() && t.object == nil && parentOf(t.name.Name) == v.owner
-	}
-	text := func(path ...string) string {
-		s, _, _ := unstructured.NestedString(o.Object, path...)
-		return s
-	}
-	switch v.kind.GroupKind() {
-	case opsv1alpha1.OperationGroupVersionKind.GroupKind():
-		return o.GetAnnotations()[opsv1alpha1.AnnotationWatchedResourceKind] == opsv1alpha1.OperationKind
-	case opsv1alpha1.WatchOperationGroupVersionKind.GroupKind():
-		return strings.HasPrefix(text("spec", "watch", "apiVersion"), opsv1alpha1.Group+"/")
-	case schema.GroupKind{Kind: "Event"}, schema.GroupKind{Group: "events.k8s.io", Kind: "Event"}:
-		name := cmp.Or(text("involvedObject", "name"), text("regarding", "name"))
-		return cmp.Or(text("involvedObject", "kind"), text("regarding", "kind")) == opsv1alpha1.OperationKind && v.watchesRuns(parentOf(name))
-	}
-	return false
-}
-
-// parentOf returns the WatchOperation that an Operation's name implies.
-func parentOf(operation string) string {
-	return operation[:max(strings.LastIndexByte(operation, '-'), 0)]
-}
-
-// watchesRuns reports whether Operations, or their events, start a WatchOperation.
-func (v *view) watchesRuns(name string) bool {
-	o := v.watchers.Cached(types.NamespacedName{Name: name})
-	if o == nil {
-		return false
-	}
-	kind, _, _ := unstructured.NestedString(o.Object, "spec", "watch", "kind")
-	return kind == "Event" || kind == opsv1alpha1.OperationKind
 }
 
 // stub returns as much of an object's state as an Operation and a policy need.
