@@ -75,7 +75,7 @@ func (w world) fromInput(c *h.Call) {
 	c.Put("w", w.widgets, "spec: {value: %q}", c.Input.Str("value"))
 }
 
-// awaitMetric waits until the test's XR kind has a metric of at least min.
+// awaitMetric waits until the test's XR kind has a metric of least or more.
 func (w world) awaitMetric(least float64, name string, labels ...string) {
 	w.T.Helper()
 	w.Eventually(func() error {

@@ -26,10 +26,12 @@ func (w world) awaitPair(composition string, xrs int, kinds ...h.Kind) {
 	})
 }
 
-// awaitWatches waits until the API server serves core n watches of a kind.
-func (w world) awaitWatches(k h.Kind, n int) {
+// awaitWatches waits until the API server serves core n watches of each kind.
+func (w world) awaitWatches(n int, kinds ...h.Kind) {
 	w.T.Helper()
-	w.Eventually(func() error { return same("open watches of "+k.Plural, len(w.Watches().To(k)), n) })
+	for _, k := range kinds {
+		w.Eventually(func() error { return same("open watches of "+k.Plural, len(w.Watches().To(k)), n) })
+	}
 }
 
 func TestEachCompositionHasItsOwnController(t *testing.T) {
@@ -39,22 +41,22 @@ func TestEachCompositionHasItsOwnController(t *testing.T) {
 	ofGadgets := w.Composition("gadgets", w.xrs, w.Function("gadgets", func(c *h.Call) {
 		c.Put("g", gadgets, "spec: {value: gadget}")
 	}).Step("render"))
-	w.awaitWatches(w.widgets, 0)
+	w.awaitWatches(0, w.widgets)
 
 	w.start("a", "spec: {%s}", using(ofWidgets))
 	w.start("b", "spec: {%s}", using(ofGadgets))
 	w.awaitPair(ofWidgets, 1, w.widgets)
 	w.awaitPair(ofGadgets, 1, gadgets)
-	w.awaitWatches(w.widgets, 1)
-	w.awaitWatches(gadgets, 1)
+	w.awaitWatches(1, w.widgets)
+	w.awaitWatches(1, gadgets)
 
 	w.xrs.Patch("a", "spec: {%s}", using(ofGadgets))
 	w.xrs.Await("a", h.Synced, h.Len("spec.crossplane.resourceRefs", 1), h.Has("spec.crossplane.resourceRefs[0].name", "a-g"))
 	w.widgets.AwaitAll(0)
 	w.awaitPair(ofGadgets, 2, gadgets)
 	w.awaitPair(ofWidgets, 0)
-	w.awaitWatches(w.widgets, 0)
-	w.awaitWatches(gadgets, 1)
+	w.awaitWatches(0, w.widgets)
+	w.awaitWatches(1, gadgets)
 
 	gadgets.Patch("a-g", "spec: {value: drifted}")
 	gadgets.Await("a-g", value("gadget"))
@@ -63,7 +65,7 @@ func TestEachCompositionHasItsOwnController(t *testing.T) {
 	w.awaitPair(ofGadgets, 1, gadgets)
 	w.xrs.Delete("b")
 	w.awaitPair(ofGadgets, 0)
-	w.awaitWatches(gadgets, 0)
+	w.awaitWatches(0, gadgets)
 }
 
 func TestPairsShareAWatchUntilItsLastUserGoes(t *testing.T) {
@@ -74,7 +76,7 @@ func TestPairsShareAWatchUntilItsLastUserGoes(t *testing.T) {
 	w.start("b", "spec: {count: 1, value: right, %s}", using(second))
 	w.awaitPair(first, 1, w.widgets)
 	w.awaitPair(second, 1, w.widgets)
-	w.awaitWatches(w.widgets, 1)
+	w.awaitWatches(1, w.widgets)
 
 	w.xrs.Patch("a", "spec: {count: 0}")
 	w.awaitPair(first, 1)
@@ -83,7 +85,7 @@ func TestPairsShareAWatchUntilItsLastUserGoes(t *testing.T) {
 
 	w.xrs.Patch("b", "spec: {count: 0}")
 	w.awaitPair(second, 1)
-	w.awaitWatches(w.widgets, 0)
+	w.awaitWatches(0, w.widgets)
 
 	w.xrs.Patch("b", "spec: {count: 2}")
 	w.xrs.Await("b", h.Synced)

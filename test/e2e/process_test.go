@@ -8,10 +8,15 @@ import (
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
+const lease = "crossplane-leader-election-core"
+
+func (w world) leases() h.Kind {
+	return w.Kind("coordination.k8s.io/v1", "Lease").In(h.SystemNamespace)
+}
+
 func TestOnlyTheLeaderComposes(t *testing.T) {
 	w := alone(t)
-	leases := w.Kind("coordination.k8s.io/v1", "Lease").In(h.SystemNamespace)
-	const lease = "crossplane-leader-election-core"
+	leases := w.leases()
 	passes := func(c *h.Core) float64 { return w.MetricsOf(c).Sum("stillplane_passes_total") }
 
 	w.RestartCore("--leader-election")

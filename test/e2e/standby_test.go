@@ -10,20 +10,13 @@ import (
 )
 
 func TestStandbyTakesOverWithoutListing(t *testing.T) {
-	const lease = "crossplane-leader-election-core"
 	w := alone(t)
-	leases := w.Kind("coordination.k8s.io/v1", "Lease").In(h.SystemNamespace)
+	leases := w.leases()
 	w.Must(w.Core().Kill())
 	leases.Delete(lease)
 	leader := w.SecondCore("--leader-election")
 	leases.Await(lease, h.Not("spec.holderIdentity", nil))
 	w.RestartCore("--leader-election")
-	awaitWatches := func(n int, kinds ...h.Kind) {
-		t.Helper()
-		for _, k := range kinds {
-			w.Eventually(func() error { return same("watches of "+k.Plural, len(w.Watches().To(k)), n) })
-		}
-	}
 
 	// All of this comes after the standby has started.
 	gadgets, spares := w.Own("Gadget", h.Namespaced).Install(), w.Own("Spare", h.Namespaced).Install()
@@ -45,11 +38,11 @@ func TestStandbyTakesOverWithoutListing(t *testing.T) {
 	claims.Create("db", "spec: {}")
 	claims.Await("db", h.Ready)
 	w.xrs.AwaitAll(6, h.Synced)
-	awaitWatches(2, w.xrs, w.widgets, gadgets, spares, legacy, claims)
+	w.awaitWatches(2, w.xrs, w.widgets, gadgets, spares, legacy, claims)
 
 	// It lets go of a kind that nothing composes any more.
 	w.xrs.Patch("extra", "spec: {ref: null}")
-	awaitWatches(0, spares)
+	w.awaitWatches(0, spares)
 
 	// The dead leader's Lease has yet to expire, and there is work to do. A new
 	// default changes what the cached Widgets read as, with no event.
@@ -73,7 +66,7 @@ func TestStandbyTakesOverWithoutListing(t *testing.T) {
 	w.AtMost(0, m.Requests().To(w.widgets).Verb("get"))
 	w.AtMost(2, m.Writes().To(w.widgets))
 	w.AtMost(0, append(m.Writes().To(claims), m.Writes().To(legacy)...))
-	awaitWatches(1, w.xrs, w.widgets, gadgets, legacy, claims)
+	w.awaitWatches(1, w.xrs, w.widgets, gadgets, legacy, claims)
 	w.Must(w.Core().Stop())
 }
 

@@ -22,11 +22,14 @@ func (w world) neverDamped() {
 	}
 }
 
+func (w world) policies() h.Kind {
+	return w.Kind("apiextensions.crossplane.io/v1alpha1", "DampingPolicy").In("")
+}
+
 func (w world) policy(fields string) {
 	w.T.Helper()
-	policies := w.Kind("apiextensions.crossplane.io/v1alpha1", "DampingPolicy").In("")
-	policies.Temporary(w.ID, `spec: {match: "xr.kind == 'WatchOperation' && xr.name == '%s' && resource.kind == 'Widget'", %s}`, w.ID, fields)
-	policies.Await(w.ID, h.Ready)
+	w.policies().Temporary(w.ID, `spec: {match: "xr.kind == 'WatchOperation' && xr.name == '%s' && resource.kind == 'Widget'", %s}`, w.ID, fields)
+	w.policies().Await(w.ID, h.Ready)
 }
 
 func TestUnstableOutputIsDampedUntilItIsFixed(t *testing.T) {
@@ -83,7 +86,7 @@ func TestAHeldLoopDelaysNoEditAndNoOtherObject(t *testing.T) {
 	w.widgets.Await("b", h.Has("spec.other", "saw-new"))
 	w.settledAt(fn, before+3)
 
-	w.Kind("apiextensions.crossplane.io/v1alpha1", "DampingPolicy").In("").Patch(w.ID, "spec: {action: Observe, when: 'true'}")
+	w.policies().Patch(w.ID, "spec: {action: Observe, when: 'true'}")
 	w.awaitCalls(fn, before+10)
 	w.watches.Await(w.ID, damped("applies Observe"))
 }
