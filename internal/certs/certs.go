@@ -42,12 +42,13 @@ type Renewal struct {
 }
 
 // RenewAuthority fills the root CA's Secret if it is empty, and renews a CA
-// that core made.
+// that core made. Half a CA is an error: Crossplane would replace it, but it may
+// be a user's, and everything that it signed would be reissued.
 func RenewAuthority(secret *corev1.Secret, now time.Time) (Renewal, error) {
 	data := copyOf(secret.Data)
 	ca, err := loadAuthority(data)
 	switch {
-	case (len(data[keyCert]) == 0 || len(data[keyKey]) == 0) && !managed(secret):
+	case len(data[keyCert])+len(data[keyKey]) == 0 && !managed(secret):
 		ca = &authority{}
 		if ca.key, data[keyKey], err = newKey(); err != nil {
 			return Renewal{}, err
@@ -76,7 +77,7 @@ func Renew(caSecret, secret *corev1.Secret, hosts []string, usage x509.ExtKeyUsa
 	ca, err := loadAuthority(caSecret.Data)
 	switch {
 	case err != nil && empty:
-		return Renewal{}, fmt.Errorf("the root CA is unusable (core init makes a new one): %w", err)
+		return Renewal{}, fmt.Errorf("cannot use the CA in Secret %q (core init fills an empty one): %w", caSecret.Name, err)
 	case err != nil:
 		return Renewal{}, nil // Until there is a new CA, the old certificates still agree.
 	case len(hosts) == 0:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"crypto/x509"
+	"strings"
 	"testing"
 	"time"
 
@@ -125,6 +126,20 @@ func TestTheCAKeepsItsKeyID(t *testing.T) {
 	check(t, err)
 	if got := parse(cert).SubjectKeyId; !bytes.Equal(got, id) {
 		t.Errorf("got %q", got)
+	}
+}
+
+func TestHalfACAIsNotReplaced(t *testing.T) {
+	s, _ := secrets{}.at(t, epoch)
+	for _, missing := range []string{keyCert, keyKey} {
+		ca := s.ca.DeepCopy()
+		delete(ca.Data, missing)
+		if r, err := RenewAuthority(ca, epoch); err == nil || !strings.Contains(err.Error(), "it has no "+missing) || r.Data != nil {
+			t.Errorf("without %s: got %d keys, error %v", missing, len(r.Data), err)
+		}
+		if r, err := Renew(ca, &s.server, hosts, serving, epoch); err != nil || r.Data != nil {
+			t.Errorf("without %s, a leaf got %d keys, error %v", missing, len(r.Data), err)
+		}
 	}
 }
 

@@ -36,6 +36,11 @@ type authority struct {
 }
 
 func loadAuthority(data map[string][]byte) (*authority, error) {
+	for _, key := range []string{keyCert, keyKey} {
+		if len(data[key]) == 0 {
+			return nil, fmt.Errorf("it has no %s", key)
+		}
+	}
 	pair, err := tls.X509KeyPair(data[keyCert], data[keyKey])
 	if err != nil {
 		return nil, err

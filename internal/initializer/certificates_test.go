@@ -135,8 +135,10 @@ func TestUsersCertificatesAreLeftAlone(t *testing.T) {
 		t.Errorf("wrote %q, want only the CA", writes)
 	}
 
-	putSecret(t, ns, "ca", map[string][]byte{"tls.crt": theirs.Cert, "tls.key": []byte("not a key")})
-	if writes, err := run(t, ns); err == nil || !strings.Contains(err.Error(), `CA in Secret "ca"`) || len(writes) > 0 {
-		t.Errorf("with a broken CA, got error %v and writes %q", err, writes)
+	for _, key := range []string{"not a key", ""} {
+		putSecret(t, ns, "ca", map[string][]byte{"tls.crt": theirCA.CertPEM(), "tls.key": []byte(key)})
+		if writes, err := run(t, ns); err == nil || !strings.Contains(err.Error(), `CA in Secret "ca"`) || len(writes) > 0 {
+			t.Errorf("with %q for the CA's key, got error %v and writes %q", key, err, writes)
+		}
 	}
 }

@@ -135,8 +135,9 @@ func TestARunningCoreFollowsOnlyTheCAThatInitUsed(t *testing.T) {
 	ns := newNamespace(t)
 	mustRun(t, ns)
 	putSecret(t, ns, "another", secret(t, system, "ca").Data)
+	putSecret(t, ns, "keyless", map[string][]byte{"tls.crt": secret(t, ns, "ca").Data["tls.crt"]})
 	putSecret(t, ns, "empty", nil)
-	for _, ca := range []string{"another", "empty", "absent"} {
+	for _, ca := range []string{"another", "keyless", "empty", "absent"} {
 		if got := renewer(t, ns, ca, clocktesting.NewFakeClock(time.Now())).Matching(""); len(got) > 0 {
 			t.Errorf("with the CA in %q, wrote %q", ca, got)
 		}
