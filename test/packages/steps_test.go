@@ -179,6 +179,17 @@ func TestOperationsRunTheImagesThatTheyName(t *testing.T) {
 	operations.Temporary(w.Name("unfit"), "spec: "+spec, step(composer))
 	operations.Await(w.Name("unfit"), h.Cond("ValidPipeline", "False", "missing required capabilities: operation"))
 
+	// Nor does waiting for a revision that is being deleted to be replaced.
+	w.FunctionRevisions().Patch(rev.Name(), "metadata: {finalizers: [example.org/hold]}")
+	w.FunctionRevisions().Delete(rev.Name())
+	w.Settle() // Operations and revisions have separate watches.
+	operations.Temporary(w.Name("late"), "spec: "+spec, step(image))
+	operations.Await(w.Name("late"), h.Cond("Synced", "False", "is not running yet", "is being deleted"))
+	w.FunctionRevisions().Patch(rev.Name(), "metadata: {finalizers: null}")
+	operations.Await(w.Name("late"), h.Cond("Succeeded", "True"), h.Has("status.failures", nil))
+	rev = w.revisionFor(image, h.Not("metadata.uid", rev.UID()))
+	operations.Delete(w.Name("late"))
+
 	// A schedule keeps its function between runs.
 	crons.Temporary(w.ID, "spec: {schedule: '0 0 29 2 *', operationTemplate: {spec: "+spec+"}}", step(image))
 	operations.Delete(w.ID)

@@ -93,9 +93,15 @@ func Target(r *pkgv1.FunctionRevision) xfn.Target {
 }
 
 // Obstacle says why a revision that is for steps cannot be called, if so. It
-// gets its endpoint when its first pod is available.
+// gets its endpoint when its first pod is available, and keeps that while it is
+// being deleted, when its pods may be gone.
 func Obstacle(r *pkgv1.FunctionRevision) string {
-	if r == nil || !ForSteps(r) || r.Status.Endpoint != "" {
+	switch {
+	case r == nil || !ForSteps(r):
+		return ""
+	case r.DeletionTimestamp != nil:
+		return fmt.Sprintf("FunctionRevision %q is being deleted", r.Name)
+	case r.Status.Endpoint != "":
 		return ""
 	}
 	for _, t := range []xpv2.ConditionType{pkgv1.TypeRevisionHealthy, pkgv1.TypeRuntimeHealthy} {
@@ -135,6 +141,10 @@ func Active(ctx context.Context, cache client.Reader, function string) (*pkgv1.F
 	return active, nil
 }
 
+// supersedes prefers a revision that is not being deleted, and then the newer.
 func supersedes(a, b *pkgv1.FunctionRevision) bool {
+	if stays := a.DeletionTimestamp == nil; stays != (b.DeletionTimestamp == nil) {
+		return stays
+	}
 	return a.Spec.Revision > b.Spec.Revision || a.Spec.Revision == b.Spec.Revision && a.Name > b.Name
 }
