@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"slices"
 
-	"github.com/google/go-containerregistry/pkg/name"
 	rbacv1 "k8s.io/api/rbac/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -53,10 +52,4 @@ func (s *Store) Qualify(image string) (string, error) {
 		return "", err
 	}
 	return ref.Name(), nil
-}
-
-// Parse reads a reference. One that names no registry gets the one given, or
-// else DefaultRegistry.
-func Parse(ref, registry string) (name.Reference, error) {
-	return name.ParseReference(ref, name.WithDefaultRegistry(cmp.Or(registry, DefaultRegistry)))
 }

@@ -3,6 +3,7 @@
 package pkgstore
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -113,4 +114,10 @@ func Split(ref string) (repository, tag, digest string) {
 func Repository(ref string) string {
 	repository, _, _ := Split(ref)
 	return repository
+}
+
+// Parse reads a reference. One that names no registry gets the one given, or
+// else DefaultRegistry.
+func Parse(ref, registry string) (name.Reference, error) {
+	return name.ParseReference(ref, name.WithDefaultRegistry(cmp.Or(registry, DefaultRegistry)))
 }

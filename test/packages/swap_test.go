@@ -10,6 +10,17 @@ import (
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
+// replaceCore stops core, and runs a binary of Crossplane in its place.
+func (w *world) replaceCore(binary string, flags ...string) *devplane.Process {
+	w.Must(w.Core().Stop())
+	cmd := w.Command(context.Background(), "system:serviceaccount:"+h.SystemNamespace+":crossplane", append([]string{"core", "start"}, flags...)...)
+	cmd.Path = binary
+	process, err := devplane.StartProcess("crossplane", cmd, filepath.Join(w.Dir(), "crossplane.log"))
+	w.Must(err)
+	w.T.Cleanup(func() { w.Must(process.Stop(0)) })
+	return process
+}
+
 // TestSwappingWithCrossplane needs a binary of Crossplane's main branch in
 // STILLPLANE_CROSSPLANE. That listens on every interface.
 func TestSwappingWithCrossplane(t *testing.T) {
@@ -20,13 +31,8 @@ func TestSwappingWithCrossplane(t *testing.T) {
 	w := alone(t)
 	w.accounts.Temporary("crossplane", "")
 	toCrossplane := func() (back func()) {
-		w.Must(w.Core().Stop())
 		w.Must(os.MkdirAll(filepath.Join(w.Dir(), "xpkg"), 0o750))
-		cmd := w.Command(context.Background(), "system:serviceaccount:"+h.SystemNamespace+":crossplane", "core", "start", "--metrics-port=0", "--health-probe-port=0")
-		cmd.Path = binary
-		process, err := devplane.StartProcess("crossplane", cmd, filepath.Join(w.Dir(), "crossplane.log"))
-		w.Must(err)
-		t.Cleanup(func() { w.Must(process.Stop(0)) })
+		process := w.replaceCore(binary, "--metrics-port=0", "--health-probe-port=0")
 		return func() { w.Must(process.Stop(0)); w.RestartCore() }
 	}
 	buckets, configs := w.kind("Bucket"), w.kind("ProviderConfig")

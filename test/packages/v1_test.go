@@ -1,9 +1,6 @@
 package packages
 
 import (
-	"bytes"
-	"compress/gzip"
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -133,12 +130,7 @@ func TestAV120DefaultInAPackagedCompositionStays(t *testing.T) {
 // Nothing is pulled, so the default registry is only a name here.
 func TestAReferenceWithoutARegistryGetsTheDefault(t *testing.T) {
 	w := parallel(t)
-	var data bytes.Buffer
-	z := gzip.NewWriter(&data)
-	_, err := z.Write([]byte(w.about("Function")))
-	w.Must(err)
-	w.Must(z.Close())
-	w.Must(devplane.WriteFiles(filepath.Join(w.Dir(), "xpkg", w.ID), map[string][]byte{"fn:v1.gz": data.Bytes()}))
+	w.Must(devplane.WriteFiles(filepath.Join(w.Dir(), "xpkg", w.ID), map[string][]byte{"fn:v1.gz": compress(w.about("Function"))}))
 
 	_, rev := w.install(w.functions, "fn", w.ID+"/fn:v1", "packagePullPolicy: Never")
 	w.deployments.Expect(rev, h.Has(container+"image", "xpkg.crossplane.io/"+w.ID+"/fn:v1"))
@@ -236,14 +228,9 @@ func TestControllerConfigsAgainstV120(t *testing.T) {
 	w := alone(t)
 	w.accounts.Temporary("crossplane", "")
 	configs, registry := w.defineControllerConfigs(), "--registry="+w.Host
-	w.Must(w.Core().Stop())
 	cache := filepath.Join(w.Dir(), "xpkg-v1")
 	w.Must(os.MkdirAll(cache, 0o750))
-	cmd := w.Command(context.Background(), "system:serviceaccount:"+h.SystemNamespace+":crossplane", "core", "start", registry, "--webhook-enabled=false", "--cache-dir="+cache)
-	cmd.Path = binary
-	process, err := devplane.StartProcess("crossplane", cmd, filepath.Join(w.Dir(), "crossplane-v1.log"))
-	w.Must(err)
-	t.Cleanup(func() { w.Must(process.Stop(0)) })
+	process := w.replaceCore(binary, registry, "--webhook-enabled=false", "--cache-dir="+cache)
 
 	w.runtimes.Temporary(w.ID, `spec: {deploymentTemplate: {metadata: {labels: {lost: 'yes'}}, spec: {selector: {}, template: {metadata: {annotations: {prometheus.io/port: '1'}},
 	  spec: {containers: [{name: package-runtime, args: [--first], env: [{name: FIRST, value: x}]}]}}}}}`)

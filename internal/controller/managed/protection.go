@@ -15,10 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
-	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/stillplane/stillplane/internal/controller/rights"
 	"github.com/stillplane/stillplane/internal/controller/steady"
@@ -36,7 +34,7 @@ const (
 type protector struct {
 	*steady.Env
 	hub   *watch.Hub
-	queue workqueue.TypedRateLimitingInterface[reconcile.Request]
+	queue steady.Queue
 
 	mu      sync.Mutex
 	watches map[string]kindWatch
@@ -61,10 +59,7 @@ func setupProtection(env *steady.Env, namespace string) error {
 		Name: "protection/managedresourcedefinition.apiextensions.crossplane.io", Reason: "ProtectProvider", Workers: workers,
 		Observer: true, New: newDefinition, Pass: p.pass, Gone: p.abandon,
 	}).Start(env,
-		source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-			p.queue = q
-			return nil
-		}),
+		steady.Capture(&p.queue),
 		env.Watch(&definition{}, steady.Itself),
 		env.Watch(&protectionv1beta1.ClusterUsage{}, func(_ context.Context, u client.Object) []string {
 			if name := u.GetLabels()[keyMRD] + u.GetAnnotations()[keyMRD]; name != "" && u.GetName() == usageName(name) {

@@ -136,7 +136,11 @@ func (e *establisher) attempt(ctx context.Context, o object, mayExist, dry bool)
 	if blocked, err := e.define(ctx, want, live, dry); err != nil || blocked {
 		return true, err
 	}
+	return e.write(ctx, o.key, want, live, dry)
+}
 
+// write creates want, or replaces live with it, and reports whether they differed.
+func (e *establisher) write(ctx context.Context, k key, want, live *unstructured.Unstructured, dry bool) (differs bool, err error) {
 	var options []string
 	if dry {
 		options = []string{metav1.DryRunAll}
@@ -150,10 +154,10 @@ func (e *establisher) attempt(ctx context.Context, o object, mayExist, dry bool)
 	case err != nil:
 		return true, err
 	case !dry:
-		e.ledger.note(o.key, want, e.intent)
+		e.ledger.note(k, want, e.intent)
 	case live != nil && content(want) == content(live):
 		// It differed only by defaults, or by the work of an admission webhook.
-		e.ledger.note(o.key, live, e.intent)
+		e.ledger.note(k, live, e.intent)
 		return false, nil
 	}
 	return true, nil
@@ -205,7 +209,7 @@ func (e *establisher) activate(ctx context.Context, mrd *unstructured.Unstructur
 	if unaware || crd != nil && crd.GetDeletionTimestamp() == nil || slices.ContainsFunc(policies.Items, func(p xpv1alpha1.ManagedResourceActivationPolicy) bool {
 		return p.DeletionTimestamp == nil && !meta.IsPaused(&p) && p.Activates(mrd.GetName())
 	}) {
-		child(mrd.Object, "spec")["state"] = string(xpv1alpha1.ManagedResourceDefinitionActive)
+		child(mrd.Object, "spec")["state"] = stateActive
 	}
 	return nil
 }

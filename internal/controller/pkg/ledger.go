@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
 	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -100,7 +99,7 @@ func content(o *unstructured.Unstructured) string {
 
 func activeMRD(o *unstructured.Unstructured) bool {
 	state, _, _ := unstructured.NestedString(o.Object, "spec", "state")
-	return state == string(xpv1alpha1.ManagedResourceDefinitionActive)
+	return state == stateActive
 }
 
 // peek returns an object's metadata from the cache, or nil.
@@ -162,29 +161,4 @@ func overlay(layers ...map[string]string) (all map[string]string) {
 		maps.Copy(all, layer)
 	}
 	return all
-}
-
-// own adds or replaces references. A new controller demotes the old one.
-func own(refs []metav1.OwnerReference, add ...metav1.OwnerReference) []metav1.OwnerReference {
-	refs = slices.Clone(refs)
-	for _, ref := range add {
-		for i, old := range refs {
-			if isController(ref) && isController(old) {
-				refs[i] = plain(old)
-			}
-		}
-		if i := slices.IndexFunc(refs, func(old metav1.OwnerReference) bool { return old.UID == ref.UID }); i < 0 {
-			refs = append(refs, ref)
-		} else if isController(ref) || isController(refs[i]) {
-			refs[i] = ref
-		}
-	}
-	return refs
-}
-
-func isController(ref metav1.OwnerReference) bool { return ref.Controller != nil && *ref.Controller }
-
-func plain(ref metav1.OwnerReference) metav1.OwnerReference {
-	ref.Controller = new(false)
-	return ref
 }

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
 	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/json"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
@@ -18,8 +18,12 @@ import (
 	"github.com/stillplane/stillplane/internal/pkgstore"
 )
 
-// labelInUse is core's too, but the Usage controllers'.
-const labelInUse = "crossplane.io/in-use"
+const (
+	// labelInUse has our field manager, but is the Usage controller's.
+	labelInUse = "crossplane.io/in-use"
+	// stateActive is an MRD's spec.state.
+	stateActive = string(xpv1alpha1.ManagedResourceDefinitionActive)
+)
 
 // configKinds are the kinds of a provider that are not managed resources.
 var configKinds = []string{"ProviderConfig", "ClusterProviderConfig", "ProviderConfigUsage", "ClusterProviderConfigUsage"}
@@ -35,10 +39,6 @@ type webhookTarget struct {
 	Service  string
 	Port     int32
 	CABundle []byte
-}
-
-func (k *kind) allows(gvk schema.GroupVersionKind) bool {
-	return slices.ContainsFunc(k.installs, func(allowed schema.GroupVersionKind) bool { return allowed.GroupKind() == gvk.GroupKind() })
 }
 
 // objects returns what a package installs, in the order of status.objectRefs.
@@ -102,7 +102,7 @@ func (e *establisher) render(o object) (*unstructured.Unstructured, error) {
 			e.wire(webhook)
 		}
 		if converted && !e.safeStart {
-			spec["state"] = "Active"
+			spec["state"] = stateActive
 		}
 	case compositionKind:
 		// Core stores an absent mode, which we would otherwise take out again.
@@ -163,7 +163,7 @@ func inherit(want, live *unstructured.Unstructured) {
 	want.SetLabels(labels)
 	want.SetAnnotations(annotations)
 	if want.GroupVersionKind() == mrdKind && activeMRD(live) {
-		child(want.Object, "spec")["state"] = "Active"
+		child(want.Object, "spec")["state"] = stateActive
 	}
 	// Crossplane v1.20's CRD stored this default. Removing it would make a revision.
 	const storeRef = "publishConnectionDetailsWithStoreConfigRef"

@@ -17,8 +17,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/record"
-	"k8s.io/client-go/util/workqueue"
-	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
@@ -49,7 +47,7 @@ type revisions struct {
 	*manager
 	*kind
 	events  record.EventRecorder
-	queue   workqueue.TypedRateLimitingInterface[reconcile.Request]
+	queue   steady.Queue
 	ledgers sync.Map // A *ledger by revision name.
 }
 
@@ -134,7 +132,7 @@ func (p *pass) install(ctx context.Context, unserved error) error {
 	intact, err := p.intact(ctx, e)
 	if err != nil {
 		if !steady.IsOvertaken(err) {
-			steady.Set(p.rev, xpv2.ReconcileError(errors.New(steady.Brief(err))))
+			steady.Set(p.rev, unsynced(err))
 		}
 		return err
 	}
@@ -316,7 +314,7 @@ func (p *pass) unreachable(err error) error {
 	if !wasHealthy(p.rev) {
 		return p.unhealthy(reasonParse, err)
 	}
-	steady.Set(p.rev, pkgv1.RevisionHealthy(), xpv2.ReconcileError(errors.New(steady.Brief(err))))
+	steady.Set(p.rev, pkgv1.RevisionHealthy(), unsynced(err))
 	return steady.Because(reasonParse, err)
 }
 
@@ -339,11 +337,4 @@ func wasHealthy(rev pkgv1.PackageRevision) bool {
 
 func safeStart(rev pkgv1.PackageRevision) bool {
 	return pkgmetav1.CapabilitiesContainFuzzyMatch(rev.GetCapabilities(), pkgmetav1.ProviderCapabilitySafeStart)
-}
-
-func observedSecret(rev pkgv1.PackageRevision) string {
-	if runnable, ok := rev.(pkgv1.PackageRevisionWithRuntime); ok {
-		return ptr.Deref(runnable.GetObservedTLSServerSecretName(), "")
-	}
-	return ""
 }

@@ -13,22 +13,16 @@ import (
 	"sync"
 	"time"
 
-	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	xpv1alpha1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1alpha1"
-	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	pkgv1beta1 "github.com/crossplane/crossplane/apis/v2/pkg/v1beta1"
-	admissionv1 "k8s.io/api/admissionregistration/v1"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	"github.com/stillplane/stillplane/internal/controller/rights"
@@ -84,65 +78,6 @@ func (r *Runtimes) UnmarshalText(text []byte) error {
 		}
 	}
 	return nil
-}
-
-// A kind is one of the three kinds of package.
-type kind struct {
-	name      string
-	pkg       func() pkgv1.Package
-	pkgs      func() pkgv1.PackageList
-	revision  func() pkgv1.PackageRevision
-	revisions func() pkgv1.PackageRevisionList
-	// installs are the kinds of object that it establishes.
-	installs []schema.GroupVersionKind
-}
-
-var (
-	mrdKind         = xpv1alpha1.ManagedResourceDefinitionGroupVersionKind
-	xrdKind         = xpv1.CompositeResourceDefinitionGroupVersionKind
-	compositionKind = xpv1.CompositionGroupVersionKind
-	crdKind         = crdupgrade.GVK
-
-	deploymentKind = appsv1.SchemeGroupVersion.WithKind("Deployment")
-	serviceKind    = corev1.SchemeGroupVersion.WithKind("Service")
-	accountKind    = corev1.SchemeGroupVersion.WithKind("ServiceAccount")
-	secretKind     = corev1.SchemeGroupVersion.WithKind("Secret")
-)
-
-var kinds = map[string]*kind{
-	pkgv1.ProviderKind: {
-		name: pkgv1.ProviderKind,
-		pkg:  func() pkgv1.Package { return &pkgv1.Provider{} }, pkgs: func() pkgv1.PackageList { return &pkgv1.ProviderList{} },
-		revision: func() pkgv1.PackageRevision { return &pkgv1.ProviderRevision{} }, revisions: func() pkgv1.PackageRevisionList { return &pkgv1.ProviderRevisionList{} },
-		installs: []schema.GroupVersionKind{
-			crdKind, mrdKind,
-			admissionv1.SchemeGroupVersion.WithKind("ValidatingWebhookConfiguration"),
-			admissionv1.SchemeGroupVersion.WithKind("MutatingWebhookConfiguration"),
-		},
-	},
-	pkgv1.ConfigurationKind: {
-		name: pkgv1.ConfigurationKind,
-		pkg:  func() pkgv1.Package { return &pkgv1.Configuration{} }, pkgs: func() pkgv1.PackageList { return &pkgv1.ConfigurationList{} },
-		revision: func() pkgv1.PackageRevision { return &pkgv1.ConfigurationRevision{} }, revisions: func() pkgv1.PackageRevisionList { return &pkgv1.ConfigurationRevisionList{} },
-		installs: []schema.GroupVersionKind{
-			xrdKind, compositionKind, xpv1alpha1.ManagedResourceActivationPolicyGroupVersionKind,
-			opsv1alpha1.OperationGroupVersionKind, opsv1alpha1.CronOperationGroupVersionKind, opsv1alpha1.WatchOperationGroupVersionKind,
-		},
-	},
-	pkgv1.FunctionKind: {
-		name: pkgv1.FunctionKind,
-		pkg:  func() pkgv1.Package { return &pkgv1.Function{} }, pkgs: func() pkgv1.PackageList { return &pkgv1.FunctionList{} },
-		revision: func() pkgv1.PackageRevision { return &pkgv1.FunctionRevision{} }, revisions: func() pkgv1.PackageRevisionList { return &pkgv1.FunctionRevisionList{} },
-	},
-}
-
-func (k *kind) revisionKind() string { return k.name + "Revision" }
-
-// runs reports whether packages of the kind have a runtime.
-func (k *kind) runs() bool { return k.name != pkgv1.ConfigurationKind }
-
-func controllerRef(o client.Object, kind string) metav1.OwnerReference {
-	return *metav1.NewControllerRef(o, pkgv1.SchemeGroupVersion.WithKind(kind))
 }
 
 // A manager is what the controllers share.
@@ -215,10 +150,7 @@ func (m *manager) setupRevisions(k *kind) error {
 	r.events = m.Recorder(loop.Name)
 	owners := steady.Owners(k.revisionKind())
 	sources := []source.Source{
-		source.Func(func(_ context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-			r.queue = q
-			return nil
-		}),
+		steady.Capture(&r.queue),
 		m.Watch(k.revision(), steady.Itself, predicate.Or(steady.Edited(), changed(func(r pkgv1.PackageRevision) any { return observedSecret(r) }))),
 		m.Watch(k.revision(), r.predecessors),
 		m.Watch(k.pkg(), r.predecessors),
@@ -265,7 +197,7 @@ func cached(gvk schema.GroupVersionKind) client.Object {
 	switch gvk.GroupKind() {
 	case mrdKind.GroupKind():
 		return &xpv1alpha1.ManagedResourceDefinition{}
-	case xrdKind.GroupKind():
+	case xrdKind.GroupKind(): // One watch serves both of its versions.
 		return steady.Metadata(xrdKind)
 	}
 	return steady.Metadata(gvk)
@@ -276,16 +208,4 @@ func parentName(rev client.Object) []string {
 		return []string{name}
 	}
 	return nil
-}
-
-// revisionsOf lists a package's revisions, or all of a kind for no name.
-func (k *kind) revisionsOf(ctx context.Context, from client.Reader, name string) ([]pkgv1.PackageRevision, error) {
-	list, only := k.revisions(), client.MatchingLabels{}
-	if name != "" {
-		only[pkgv1.LabelParentPackage] = name
-	}
-	if err := from.List(ctx, list, only); err != nil {
-		return nil, fmt.Errorf("cannot list %ss: %w", k.revisionKind(), err)
-	}
-	return list.GetRevisions(), nil
 }

@@ -43,16 +43,6 @@ func automatic(p pkgv1.Package) bool {
 	return policy == "" || policy == pkgv1.AutomaticActivation
 }
 
-func kindOfObject(p pkgv1.Package) *kind {
-	switch p.(type) {
-	case *pkgv1.Provider:
-		return kinds[pkgv1.ProviderKind]
-	case *pkgv1.Function:
-		return kinds[pkgv1.FunctionKind]
-	}
-	return kinds[pkgv1.ConfigurationKind]
-}
-
 // createRevision stores a revision together with its Provider's controllerConfigRef,
 // or its first pods would start without that.
 func (m *manager) createRevision(ctx context.Context, p pkgv1.Package, rev pkgv1.PackageRevision) error {

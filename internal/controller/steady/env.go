@@ -90,6 +90,18 @@ func Metadata(gvk schema.GroupVersionKind) *metav1.PartialObjectMetadata {
 	return o
 }
 
+// A Queue holds the passes that a Loop has yet to make.
+type Queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
+
+// Capture returns a source that stores a Loop's queue before its first pass, for
+// a controller with timers or watches of its own.
+func Capture(queue *Queue) source.Source {
+	return source.Func(func(_ context.Context, q Queue) error {
+		*queue = q
+		return nil
+	})
+}
+
 // A Route names the objects that a change of o concerns.
 type Route func(ctx context.Context, o client.Object) []string
 
@@ -136,16 +148,15 @@ func (e *Env) Watch(kind client.Object, route Route, only ...predicate.Predicate
 // WatchAfter is Watch with a delay, which gathers a burst of changes into one
 // pass and bounds a fight with another writer.
 func (e *Env) WatchAfter(delay time.Duration, kind client.Object, route Route, only ...predicate.Predicate) source.Source {
-	type queue = workqueue.TypedRateLimitingInterface[reconcile.Request]
-	add := func(ctx context.Context, q queue, o client.Object) {
+	add := func(ctx context.Context, q Queue, o client.Object) {
 		for _, name := range route(ctx, o) {
 			q.AddAfter(reconcile.Request{NamespacedName: client.ObjectKey{Name: name}}, delay)
 		}
 	}
 	return source.Kind(e.cache, kind, handler.EventHandler(handler.Funcs{
-		CreateFunc: func(ctx context.Context, ev event.CreateEvent, q queue) { add(ctx, q, ev.Object) },
-		DeleteFunc: func(ctx context.Context, ev event.DeleteEvent, q queue) { add(ctx, q, ev.Object) },
-		UpdateFunc: func(ctx context.Context, ev event.UpdateEvent, q queue) {
+		CreateFunc: func(ctx context.Context, ev event.CreateEvent, q Queue) { add(ctx, q, ev.Object) },
+		DeleteFunc: func(ctx context.Context, ev event.DeleteEvent, q Queue) { add(ctx, q, ev.Object) },
+		UpdateFunc: func(ctx context.Context, ev event.UpdateEvent, q Queue) {
 			add(ctx, q, ev.ObjectOld)
 			add(ctx, q, ev.ObjectNew)
 		},

@@ -5,7 +5,6 @@ package workload
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strconv"
 
@@ -14,6 +13,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 )
@@ -115,11 +115,7 @@ func (w *Workload) Deployment() *appsv1.Deployment {
 	fill(&d.Spec.Replicas, new(int32(1)))
 	fill(&d.Spec.Selector, &metav1.LabelSelector{})
 	d.Spec.Selector.MatchLabels = w.Selector()
-
-	labels := w.Selector()
-	maps.Copy(labels, d.Spec.Template.Labels)
-	maps.Copy(labels, w.Selector())
-	d.Spec.Template.Labels = labels
+	d.Spec.Template.Labels = labels.Merge(d.Spec.Template.Labels, w.Selector())
 
 	pod := &d.Spec.Template.Spec
 	fill(&pod.ServiceAccountName, w.ServiceAccount().Name)

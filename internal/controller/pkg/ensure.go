@@ -1,0 +1,61 @@
+package pkg
+
+import (
+	"context"
+	"fmt"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/json"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/controller/pkg/workload"
+)
+
+// find reads the live counterpart of want. Absence is confirmed.
+func (p *pass) find(ctx context.Context, want, live client.Object) (bool, error) {
+	err := p.Client.Get(ctx, client.ObjectKeyFromObject(want), live)
+	if apierrors.IsNotFound(err) {
+		err = p.Live.Get(ctx, client.ObjectKeyFromObject(want), live)
+	}
+	return err == nil, client.IgnoreNotFound(err)
+}
+
+// ensure applies a Service or a ServiceAccount, unless it is right already.
+func (p *pass) ensure(ctx context.Context, gvk schema.GroupVersionKind, want, live client.Object) error {
+	found, err := p.find(ctx, want, live)
+	last := p.recorded().config
+	if err == nil && found && covers(live, want) && (last == "" || last == p.configs()) {
+		return nil
+	}
+	if err == nil {
+		err = p.Claimable(ctx, live, p.self)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot write %s %q: %w", gvk.Kind, want.GetName(), err)
+	}
+	return p.apply(ctx, gvk, want)
+}
+
+// apply leaves the result in o.
+func (p *pass) apply(ctx context.Context, gvk schema.GroupVersionKind, o client.Object) error {
+	u := &unstructured.Unstructured{Object: intent(o)}
+	u.SetGroupVersionKind(gvk)
+	if err := p.Apply(ctx, u, managerRuntime); err != nil {
+		return err
+	}
+	return runtime.DefaultUnstructuredConverter.FromUnstructured(u.Object, o)
+}
+
+func covers[T any](live, want T) bool { return workload.Covers(intent(live), intent(want)) }
+
+// intent returns a Kubernetes value as JSON, less any status.
+func intent(v any) map[string]any {
+	var fields map[string]any
+	data, _ := json.Marshal(v) // Neither step can fail for Kubernetes' types.
+	_ = json.Unmarshal(data, &fields)
+	delete(fields, "status")
+	return fields
+}

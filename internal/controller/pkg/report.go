@@ -1,0 +1,91 @@
+package pkg
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+
+	xpv2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/stillplane/stillplane/internal/controller/fnref"
+	"github.com/stillplane/stillplane/internal/controller/steady"
+)
+
+// report sets a package's conditions from its revision's.
+func report(p pkgv1.Package, rev pkgv1.PackageRevision) {
+	if isActive(rev) {
+		steady.Set(p, pkgv1.Active())
+	} else {
+		steady.Set(p, pkgv1.Inactive().WithMessage("Revision "+rev.GetName()+" waits to be activated"))
+	}
+
+	judged := rev.GetCondition(pkgv1.TypeRevisionHealthy)
+	switch {
+	case judged.Reason != "" && (judged.ObservedGeneration == 0 || judged.ObservedGeneration == rev.GetGeneration()):
+		steady.Set(p, pkgv1.PackageHealth(rev))
+	case p.GetCurrentRevision() != rev.GetName():
+		steady.Set(p, pkgv1.UnknownHealth())
+	default:
+		// The last verdict stands until the revision has seen its new spec.
+	}
+
+	for _, t := range []xpv2.ConditionType{xpv2.TypeSynced, typeCached} {
+		if c := rev.GetCondition(t); c.Status == corev1.ConditionFalse && c.Reason != xpv2.ReasonReconcilePaused {
+			steady.Set(p, c)
+		} else {
+			steady.Unset(p, t)
+		}
+	}
+}
+
+// setAside lists in the status the revisions that run for pipeline steps, and
+// returns the others, which are the package's to manage.
+func setAside(p pkgv1.Package, revs []pkgv1.PackageRevision) []pkgv1.PackageRevision {
+	listExternal(p, slices.DeleteFunc(slices.Clone(revs), func(rev pkgv1.PackageRevision) bool { return !fnref.ForSteps(rev) }))
+	return slices.DeleteFunc(revs, func(rev pkgv1.PackageRevision) bool { return fnref.ForSteps(rev) })
+}
+
+func listExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
+	if external, ok := p.(pkgv1.PackageWithExternalRevisions); ok {
+		var refs []corev1.LocalObjectReference
+		for _, rev := range revs {
+			refs = append(refs, corev1.LocalObjectReference{Name: rev.GetName()})
+		}
+		external.SetExternalRevisionRefs(refs)
+	}
+}
+
+// reportExternal is the pass over a package whose revisions someone else makes.
+func reportExternal(p pkgv1.Package, revs []pkgv1.PackageRevision) {
+	listExternal(p, revs)
+	ailing := find(revs, func(rev pkgv1.PackageRevision) bool {
+		return isActive(rev) && pkgv1.PackageHealth(rev).Status != corev1.ConditionTrue
+	})
+	if rev := cmp.Or(ailing, find(revs, isActive)); rev != nil {
+		steady.Set(p, pkgv1.Active(), pkgv1.PackageHealth(rev))
+		return
+	}
+	const message = "spec.package is empty, and no revision is active"
+	steady.Set(p, pkgv1.Inactive().WithMessage(message), pkgv1.Unhealthy().WithMessage(message))
+}
+
+// configured is a package or a revision.
+type configured interface {
+	GetAppliedImageConfigRefs() []pkgv1.ImageConfigRef
+	SetAppliedImageConfigRefs(...pkgv1.ImageConfigRef)
+	ClearAppliedImageConfigRef(pkgv1.ImageConfigRefReason)
+}
+
+func setApplied(o configured, refs []pkgv1.ImageConfigRef) {
+	for _, old := range slices.Clone(o.GetAppliedImageConfigRefs()) {
+		if !slices.ContainsFunc(refs, func(r pkgv1.ImageConfigRef) bool { return r.Reason == old.Reason }) {
+			o.ClearAppliedImageConfigRef(old.Reason)
+		}
+	}
+	o.SetAppliedImageConfigRefs(refs...)
+}
+
+// unsynced is the condition for a failure that leaves health as it was.
+func unsynced(err error) xpv2.Condition { return xpv2.ReconcileError(errors.New(steady.Brief(err))) }
