@@ -5,19 +5,15 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	xpmeta "github.com/crossplane/crossplane-runtime/v2/pkg/meta"
-	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 
-	"github.com/stillplane/stillplane/apis/apiextensions/v1alpha1"
 	"github.com/stillplane/stillplane/internal/apply"
-	"github.com/stillplane/stillplane/internal/spin"
 )
 
 // A Blocker is something wrong with an object itself, and not with one below it.
@@ -201,50 +197,4 @@ func (n *Node) compositeFailures() []Blocker {
 	}
 	ready.Type, ready.Status = corev2.TypeReady, cmp.Or(ready.Status, corev1.ConditionUnknown)
 	return []Blocker{blockerOf(ready, "no resource is at fault, so the pipeline holds it back; see its conditions and events with "+n.kubectl("describe"))}
-}
-
-// episodes returns what the Responsive condition of an XR or a claim reports.
-func (n *Node) episodes() (s spin.Summary, damped bool) {
-	c := n.condition(xpv1.TypeResponsive)
-	if c.Status != corev1.ConditionFalse {
-		return s, false
-	}
-	return spin.ParseSummary(c.Message), true
-}
-
-// placeSpin puts each of an XR's episodes beside the object that spins.
-func (n *Node) placeSpin() {
-	s, _ := n.episodes()
-	for _, d := range s.Diagnoses {
-		at := n
-		if i := slices.IndexFunc(n.Children, func(c *Node) bool { return c.Kind == d.Kind && c.Name == d.Name }); i >= 0 {
-			at = n.Children[i]
-		}
-		at.Spin = append(at.Spin, Spin{Diagnosis: d, YieldPolicy: yieldPolicy(d, n.Composition)})
-	}
-	if s.More > 0 {
-		s.Foreign = append(s.Foreign, fmt.Sprintf("%d more resources spin", s.More))
-	}
-	for _, line := range s.Foreign {
-		n.Spin = append(n.Spin, Spin{Diagnosis: spin.Diagnosis{Problem: line, Fix: "see the events in " + n.kubectl("describe")}})
-	}
-}
-
-var notInName = regexp.MustCompile(`[^a-z0-9]+`)
-
-func yieldPolicy(d spin.Diagnosis, composition string) string {
-	if d.Cause != spin.Fight || d.Kind == "" || d.Action == v1alpha1.ActionYield || strings.HasPrefix(d.Fields[0], "(") {
-		return ""
-	}
-	name := strings.Trim(notInName.ReplaceAllString(strings.ToLower("yield-"+composition+"-"+d.Resource), "-"), "-")
-	return fmt.Sprintf(`apiVersion: %s
-kind: DampingPolicy
-metadata: {name: %s}
-spec:
-  priority: 100
-  action: Yield
-  match: >-
-    composition.name == %s && resource.key == %s &&
-    spin.cause == "Fight" && %s in spin.fields
-`, v1alpha1.SchemeGroupVersion, name, strconv.Quote(composition), strconv.Quote(d.Resource), strconv.Quote(d.Fields[0]))
 }

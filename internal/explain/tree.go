@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/compose"
-	"github.com/stillplane/stillplane/internal/spin"
+	"github.com/stillplane/stillplane/internal/redact"
 )
 
 // A Role is what an object is to Crossplane.
@@ -53,14 +53,6 @@ type Node struct {
 	err    error
 }
 
-// A Spin is an episode that an XR reports.
-type Spin struct {
-	spin.Diagnosis
-
-	// YieldPolicy is a DampingPolicy, as YAML, that would give up a Fight.
-	YieldPolicy string `json:"yieldPolicy,omitempty"`
-}
-
 func (n *Node) ref() compose.Ref {
 	return compose.Ref{APIVersion: n.APIVersion, Kind: n.Kind, Namespace: n.Namespace, Name: n.Name}
 }
@@ -80,20 +72,32 @@ func (c *Cluster) Explain(ctx context.Context, ref compose.Ref, watch time.Durat
 		return nil, fmt.Errorf("cannot get %s %q: %w", ref.Kind, ref.Name, err)
 	}
 	o = c.head(ctx, o)
-	root, secrets := c.tree(ctx, compose.RefTo(o), o, nil), secrets{}
-	secrets.learnAll(root)
+	root, secrets := c.tree(ctx, compose.RefTo(o), o, nil), &redact.Secrets{}
+	learn := func(n *Node) { secrets.Add(n.object) }
+	root.walk(learn)
 
 	if watch > 0 {
 		r := c.record(ctx, root, secrets, watch, stop)
 		// An XR that was deleted meanwhile is shown as it was.
 		if o, err = c.get(ctx, root.ref()); err == nil {
 			root = c.tree(ctx, root.ref(), o, nil)
-			secrets.learnAll(root)
+			root.walk(learn)
 		}
 		root.walk(func(n *Node) { n.Activity = r.activity(n) })
 	}
 
 	diagnose(root)
+	c.addWarnings(ctx, root)
+	root.walk(func(n *Node) {
+		for i, b := range n.Blockers {
+			n.Blockers[i].Message = secrets.Redact(b.Message)
+		}
+	})
+	return root, ctx.Err()
+}
+
+// addWarnings gives each object whose blockers say little its latest Warning event.
+func (c *Cluster) addWarnings(ctx context.Context, root *Node) {
 	var vague []*Node
 	root.walk(func(n *Node) {
 		if slices.ContainsFunc(n.Blockers, func(b Blocker) bool { return b.vague }) {
@@ -105,12 +109,6 @@ func (c *Cluster) Explain(ctx context.Context, ref compose.Ref, watch time.Durat
 			n.Blockers = append(n.Blockers, Blocker{Reason: "LastWarning", Message: warning})
 		}
 	})
-	root.walk(func(n *Node) {
-		for i, b := range n.Blockers {
-			n.Blockers[i].Message = secrets.redact(b.Message)
-		}
-	})
-	return root, ctx.Err()
 }
 
 // head climbs from a resource to its XR, where its spin is reported, and from

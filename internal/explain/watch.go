@@ -19,6 +19,7 @@ import (
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/redact"
 	"github.com/stillplane/stillplane/internal/spin"
 )
 
@@ -60,7 +61,7 @@ type Step struct {
 // A recorder notes every version of the objects of a tree.
 type recorder struct {
 	mu      sync.Mutex
-	secrets secrets
+	secrets *redact.Secrets
 	logs    map[compose.Identity]*log
 }
 
@@ -97,7 +98,7 @@ func scopeOf(n *Node) scope {
 	return s
 }
 
-func (c *Cluster) record(ctx context.Context, root *Node, known secrets, d time.Duration, stop <-chan struct{}) *recorder {
+func (c *Cluster) record(ctx context.Context, root *Node, known *redact.Secrets, d time.Duration, stop <-chan struct{}) *recorder {
 	r := &recorder{secrets: known, logs: map[compose.Identity]*log{}}
 	scopes := map[scope][]*log{}
 	root.walk(func(n *Node) {
@@ -169,7 +170,7 @@ func (r *recorder) log(ref compose.Ref) *log {
 func (r *recorder) see(o *unstructured.Unstructured, gone bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.secrets.learn(o)
+	r.secrets.Add(o)
 	l := r.log(compose.RefTo(o))
 	before := l.last
 	if l.last = o; gone {
@@ -252,7 +253,7 @@ func (r *recorder) activity(n *Node) *Activity {
 // flip hides all of a field's values or none. A field that copies a Secret may
 // also hold a value that the Secret had before we read it.
 func (r *recorder) flip(path string, f *fieldLog) Flip {
-	secret := func(v value) bool { return v.guarded || r.secrets.within(v.content) }
+	secret := func(v value) bool { return v.guarded || holdsSecret(r.secrets, v.content) }
 	hide := slices.ContainsFunc(f.steps, func(c change) bool { return secret(c.from) || secret(c.to) })
 	numbers := map[uint64]int{}
 	show := func(v value) string {
@@ -266,7 +267,7 @@ func (r *recorder) flip(path string, f *fieldLog) Flip {
 		numbers[digest] = cmp.Or(numbers[digest], len(numbers)+1)
 		return fmt.Sprintf("(hidden %d)", numbers[digest])
 	}
-	flip := Flip{Path: r.secrets.redact(path), Changes: f.changes}
+	flip := Flip{Path: r.secrets.Redact(path), Changes: f.changes}
 	for i, s := range f.steps {
 		flip.Steps = append(flip.Steps, Step{From: show(s.from), To: show(s.to), Managers: s.managers, Count: f.counts[i]})
 	}

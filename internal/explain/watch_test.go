@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/stillplane/stillplane/internal/compose"
+	"github.com/stillplane/stillplane/internal/redact"
 	"github.com/stillplane/stillplane/internal/spin"
 )
 
@@ -27,7 +28,8 @@ type version struct{ manager, owns, body string }
 // watched shows the versions to a recorder that knows one Secret value.
 func watched(t *testing.T, kind string, versions ...version) *Activity {
 	t.Helper()
-	r := &recorder{secrets: secrets{"hunter2hunter2": true}, logs: map[compose.Identity]*log{}}
+	r := &recorder{secrets: &redact.Secrets{}, logs: map[compose.Identity]*log{}}
+	r.secrets.AddValue("hunter2hunter2")
 	var n *Node
 	for i, v := range versions {
 		o := object(t, `apiVersion: v1, kind: %s, %s, metadata: {name: a, uid: a, resourceVersion: "%d", generation: %[3]d,
@@ -97,14 +99,5 @@ func TestFightIsTwoGenerationsPerWrite(t *testing.T) {
 	}
 	if a := watched(t, "A", versions[0]); a != nil {
 		t.Errorf("an object at rest has %+v", a)
-	}
-}
-
-func TestMessagesAreRedacted(t *testing.T) {
-	s := secrets{}
-	s.learn(object(t, "apiVersion: v1, kind: Secret, data: {quoted: cGE8cyJzd29yZA==, port: ODA=}"))
-	got := s.redact(`pa<s"sword, "pa<s\"sword", "pa\u003cs\"sword" and cGE8cyJzd29yZA== on port 80`)
-	if want := `[redacted], "[redacted]", "[redacted]" and [redacted] on port 80`; got != want {
-		t.Errorf("got %s, want %s", got, want)
 	}
 }
