@@ -13,6 +13,11 @@ import (
 	"testing"
 	"time"
 
+	opsv1alpha1 "github.com/crossplane/crossplane/apis/v2/ops/v1alpha1"
+	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/yaml"
+
 	"github.com/stillplane/stillplane/internal/devplane"
 )
 
@@ -57,15 +62,16 @@ func TestBinary(t *testing.T) {
 		r.interrupt()
 	})
 
-	t.Run("a late function and a bad manifest are survived, and the death of core is not", func(t *testing.T) {
+	t.Run("a late function serves XRs and Operations, a bad manifest is survived, and the death of core is not", func(t *testing.T) {
 		address := net.JoinHostPort(devplane.Loopback, must(devplane.FreePorts(1))[0])
 		bad := writeDir(t, map[string][]byte{"bad.yaml": []byte(configMap("Not_A_Name"))})
-		r := startDev(t, crossplane, "--function=function-example="+address, "-f", examples, "-f", bad, "--", "--sync-interval=2h")
+		r := startDev(t, crossplane, "--function=function-example="+address, "-f", examples, "-f", bad, "--", "--sync-interval=2h", "--enable-operations")
 		r.await("Cannot apply ConfigMap/Not_A_Name from " + bad)
 		r.await("Function function-example is not listening at " + address)
 		startChild(t, exec.Command(function, "--insecure", "--address="+address), filepath.Join(t.TempDir(), "log"))
 		r.await("AppConfig/shop: Synced=True Ready=True")
 		r.await(running)
+		r.requireFitForOperations("function-example")
 
 		for pid, command := range r.processes() {
 			if strings.Contains(command, "core start") && strings.Contains(command, "--sync-interval=2h") {
@@ -140,6 +146,22 @@ func (r *run) pasteCommands() string {
 		r.Errorf("the suggested commands failed: %v\n%s", err, out)
 	}
 	return string(out)
+}
+
+// requireFitForOperations checks that core lets an Operation call a function.
+func (r *run) requireFitForOperations(function string) {
+	r.Helper()
+	kubeconfig := must(filepath.Glob(filepath.Join(r.tmp, "*", "kubeconfig")))[0]
+	c := must(newClient(must(clientcmd.BuildConfigFromFlags("", kubeconfig))))
+	op := &opsv1alpha1.Operation{}
+	must(op, yaml.Unmarshal([]byte("{metadata: {name: once}, spec: {mode: Pipeline, pipeline: [{step: only, functionRef: {name: "+function+"}}]}}"), op))
+	must(op, c.Create(r.Context(), op))
+	r.until("the Operation's pipeline is checked", func() bool {
+		return c.Get(r.Context(), client.ObjectKeyFromObject(op), op) == nil && op.GetCondition(opsv1alpha1.TypeValidPipeline).Reason != ""
+	})
+	if valid := op.GetCondition(opsv1alpha1.TypeValidPipeline); valid.Status != "True" {
+		r.Errorf("the Operation cannot run: %s", valid.Message)
+	}
 }
 
 // processes returns the command lines, by ID, of dev and all that it started.

@@ -15,7 +15,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/internal/devplane"
@@ -121,10 +124,18 @@ func (e *environment) startPlane(ctx context.Context) error {
 
 	cfg := e.plane.Config()
 	cfg.WarningHandler = warnings{e.out}
-	if e.client, err = client.New(cfg, client.Options{Scheme: apis.NewScheme()}); err != nil {
-		return fmt.Errorf("cannot create an API client: %w", err)
+	e.client, err = newClient(cfg)
+	return err
+}
+
+func newClient(cfg *rest.Config) (client.Client, error) {
+	// Left to find its own logger, a client prints a stack trace if the process
+	// is over 30 s old, as it is after the servers' first installation.
+	c, err := client.New(cfg, client.Options{Scheme: apis.NewScheme(), Log: logr.New(ctrllog.NullLogSink{})})
+	if err != nil {
+		return nil, fmt.Errorf("cannot create an API client: %w", err)
 	}
-	return nil
+	return c, nil
 }
 
 // serve starts a child that must last as long as the environment, and waits

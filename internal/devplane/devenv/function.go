@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/meta"
+	pkgmetav1 "github.com/crossplane/crossplane/apis/v2/pkg/meta/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 
 	"github.com/stillplane/stillplane/internal/devplane"
@@ -122,7 +123,9 @@ func (e *environment) register(ctx context.Context, name, endpoint string) error
 	if err := e.client.Create(ctx, rev); err != nil {
 		return fmt.Errorf("cannot create its FunctionRevision: %w", err)
 	}
-	rev.Status.Endpoint, rev.Status.Capabilities = endpoint, []string{"composition"}
+	// With no package to say what it is for, it may serve either.
+	rev.Status.Capabilities = []string{pkgmetav1.FunctionCapabilityComposition, pkgmetav1.FunctionCapabilityOperation}
+	rev.Status.Endpoint = endpoint
 	if err := e.client.Status().Update(ctx, rev); err != nil {
 		return fmt.Errorf("cannot set its endpoint: %w", err)
 	}
