@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
@@ -114,7 +115,7 @@ func (d *diff) update(name string, live, result *unstructured.Unstructured) {
 // field prints a map that comes or goes as one line for each of its fields.
 func (d *diff) field(of *unstructured.Unstructured, c change) {
 	show := func(v any) string {
-		if apply.IsSecret(of) && (c.path[0] == "data" || c.path[0] == "stringData") {
+		if apply.IsSecret(of) && holdsData(c.path) {
 			return "(hidden)"
 		}
 		var text bytes.Buffer
@@ -141,4 +142,9 @@ func (d *diff) field(of *unstructured.Unstructured, c change) {
 	default:
 		d.printf("    ~ %s: %s -> %s\n", c.path, show(c.before), show(c.after))
 	}
+}
+
+// holdsData reports whether a field of a Secret has its values.
+func holdsData(p path) bool {
+	return p[0] == "data" || p[0] == "stringData" || p[len(p)-1] == corev1.LastAppliedConfigAnnotation
 }

@@ -208,6 +208,15 @@ func TestDiff(t *testing.T) {
 `)
 }
 
+func TestDiffHidesTheCopyThatKubectlKeepsInASecret(t *testing.T) {
+	p := newProject(t, func(c *call) {
+		c.compose("s", "apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {key: new}")
+	})
+	p.write("observed.yaml", `{apiVersion: v1, kind: Secret, data: {key: b2xk}, metadata: {name: s, annotations: {
+	  crossplane.io/composition-resource-name: s, kubectl.kubernetes.io/last-applied-configuration: '{"stringData":{"key":"old"}}'}}}`)
+	p.contains(p.run("render FILES -o observed.yaml --diff").output(), "- metadata.annotations[kubectl.kubernetes.io/last-applied-configuration]: (hidden)")
+}
+
 func TestDiffIgnoresWhatAClusterAdds(t *testing.T) {
 	p := newProject(t, oneWidget)
 	stranger := "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: c, annotations: {crossplane.io/composition-resource-name: old}}}"
