@@ -9,3 +9,8 @@ import "embed"
 //
 //go:embed crds/*.yaml
 var CRDs embed.FS
+
+// UsageWebhook is the ValidatingWebhookConfiguration that enforces Usages.
+//
+//go:embed webhookconfigurations/usage.yaml
+var UsageWebhook []byte

@@ -1,12 +1,9 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/stillplane/stillplane/internal/devplane/devenv"
@@ -16,7 +13,7 @@ type devCmd struct {
 	Function    []namedValue  `help:"Connect a function that you run yourself, with --insecure. Repeatable." placeholder:"NAME=ADDRESS" sep:"none"`
 	RunFunction []namedValue  `help:"Run a function's executable, with --insecure and --address, and connect it. Repeatable." placeholder:"NAME=PROGRAM" sep:"none"`
 	Apply       []string      `help:"Apply a manifest file, or those in a directory. Repeatable." placeholder:"PATH" sep:"none" short:"f"`
-	Wait        time.Duration `default:"1m" help:"How long to wait for applied XRs to turn Ready before printing instructions."`
+	Wait        time.Duration `default:"1m" help:"How long to wait for new kinds to be served, and then for the applied XRs to turn Ready."`
 	CoreArgs    []string      `arg:"" help:"Arguments for core start, after a --." optional:""`
 }
 
@@ -45,9 +42,7 @@ func (c *devCmd) Run(debug debugFlag) error {
 	for _, f := range c.RunFunction {
 		o.Functions = append(o.Functions, devenv.Function{Name: f.name, Program: f.value})
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, stop := untilInterrupted()
 	defer stop()
-	// Under "| tee", Ctrl-C closes the output too, which must not stop the cleanup.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	return devenv.Run(ctx, o)
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"strings"
 	"syscall"
 	"time"
@@ -63,19 +62,13 @@ func (c *pipelineFlags) format(full bool) render.Format {
 	return render.Format{FullXR: full, Results: c.IncludeFunctionResults, Context: c.IncludeContext}
 }
 
-func withTimeoutFlag(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("%w after %s; --timeout allows more", context.DeadlineExceeded, timeout))
-}
-
 // withFunctions starts functions, calls use, and stops them however that ends.
 func (c *pipelineFlags) withFunctions(debug debugFlag, functions []runtimes.Function, use func(context.Context, *runtimes.Set, runtimes.Job) error) error {
 	job := c.job(functions)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	ctx, stop := untilInterrupted()
 	defer stop()
 	ctx, cancel := withTimeoutFlag(ctx, c.Timeout)
 	defer cancel()
-	// A reader that has gone, as under "| head", must not stop the cleanup.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	set := &runtimes.Set{Messages: os.Stderr, Verbose: bool(debug)}
 	defer set.Stop()
 	if err := set.Start(ctx, functions); err != nil {

@@ -193,16 +193,3 @@ func isComplete(dir string) bool {
 	_, err := os.Stat(filepath.Join(dir, completeMarker))
 	return err == nil
 }
-
-// WriteFiles writes files, by name, into dir. Only their owner can read them.
-func WriteFiles(dir string, files map[string][]byte) error {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return fmt.Errorf("cannot create a directory: %w", err)
-	}
-	for name, data := range files {
-		if err := os.WriteFile(filepath.Join(dir, name), data, 0o600); err != nil {
-			return fmt.Errorf("cannot write a file: %w", err)
-		}
-	}
-	return nil
-}

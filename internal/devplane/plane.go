@@ -10,12 +10,9 @@ import (
 	"net"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
-	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
 
 // Options configure a Plane.
@@ -148,6 +145,17 @@ func (p *Plane) StopAPIServer() error {
 	return err
 }
 
+// RestartControllerManager has the garbage collector find new kinds now, which
+// it would otherwise do within 30 s.
+func (p *Plane) RestartControllerManager(ctx context.Context) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.manager.Stop(0); err != nil {
+		return err
+	}
+	return p.startControllerManager(ctx)
+}
+
 // Stop ends every server. It is safe to call more than once.
 func (p *Plane) Stop() error {
 	p.mu.Lock()
@@ -176,60 +184,3 @@ func (p *Plane) Processes() []*Process {
 }
 
 func (p *Plane) path(name string) string { return filepath.Join(p.opts.Dir, name) }
-
-// WriteKubeconfig saves the address and credentials of cfg as a kubeconfig.
-func WriteKubeconfig(cfg *rest.Config, path string) error {
-	const name = "stillplane"
-	kc := clientcmdapi.NewConfig()
-	kc.Clusters[name] = &clientcmdapi.Cluster{
-		Server:                   cfg.Host,
-		TLSServerName:            cfg.ServerName,
-		InsecureSkipTLSVerify:    cfg.Insecure,
-		CertificateAuthority:     cfg.CAFile,
-		CertificateAuthorityData: cfg.CAData,
-	}
-	kc.AuthInfos[name] = &clientcmdapi.AuthInfo{
-		ClientCertificate:     cfg.CertFile,
-		ClientCertificateData: cfg.CertData,
-		ClientKey:             cfg.KeyFile,
-		ClientKeyData:         cfg.KeyData,
-		Token:                 cfg.BearerToken,
-	}
-	kc.Contexts[name] = &clientcmdapi.Context{Cluster: name, AuthInfo: name}
-	kc.CurrentContext = name
-	if err := clientcmd.WriteToFile(*kc, path); err != nil {
-		return fmt.Errorf("cannot write kubeconfig: %w", err)
-	}
-	return nil
-}
-
-// Loopback is the only address that a plane listens on.
-const Loopback = "127.0.0.1"
-
-// FreePorts returns n distinct loopback ports that were free a moment ago.
-func FreePorts(n int) ([]string, error) {
-	ports := make([]string, n)
-	for i := range ports {
-		l, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.ParseIP(Loopback)})
-		if err != nil {
-			return nil, fmt.Errorf("cannot find a free port: %w", err)
-		}
-		defer l.Close() //nolint:errcheck // Held until return so that the ports differ.
-		if _, ports[i], err = net.SplitHostPort(l.Addr().String()); err != nil {
-			return nil, fmt.Errorf("cannot find a free port: %w", err)
-		}
-	}
-	return ports, nil
-}
-
-// retryTakenPort covers the gap between FreePorts and a server's own bind, in
-// which another process may take the port.
-func retryTakenPort(start func() error) error {
-	var err error
-	for range 3 {
-		if err = start(); err == nil || !strings.Contains(err.Error(), "address already in use") {
-			break
-		}
-	}
-	return err
-}

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/crossplane/crossplane-runtime/v2/pkg/fieldpath"
+	pkgmetav1 "github.com/crossplane/crossplane/apis/v2/pkg/meta/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 )
@@ -130,7 +130,7 @@ func v1Rules() []rule {
 			v1 + "knows no activation, and would install the CRD of each of these inactive kinds"},
 		{blocks, only("managedresourcedefinitions" + api), func(o object) bool { return metav1.GetControllerOf(o) == nil },
 			v1 + "has no ManagedResourceDefinitions, and no package would keep the CRDs of these"},
-		{warns, only("providerrevisions" + pkg), active(where("status.capabilities[*]", safeStart)),
+		{warns, only("providerrevisions" + pkg), active(safeStart),
 			v1 + "does not let a safe-start provider read CRDs; if it needs to, grant that yourself"},
 	}
 }
@@ -162,8 +162,8 @@ func finished(o object) bool {
 	})
 }
 
-func safeStart(capability string) bool {
-	return strings.EqualFold(strings.NewReplacer("-", "", "_", "").Replace(capability), "safestart")
+func safeStart(o object) bool {
+	return pkgmetav1.CapabilitiesContainFuzzyMatch(texts(o, "status.capabilities[*]"), pkgmetav1.ProviderCapabilitySafeStart)
 }
 
 func lacksRegistry(ref string) bool {
@@ -173,49 +173,4 @@ func lacksRegistry(ref string) bool {
 
 func unqualified(ref string) bool {
 	return ref != "" && (lacksRegistry(ref) || !strings.Contains(ref[strings.LastIndex(ref, "/"):], ":"))
-}
-
-// values returns what is at a path, which may have wildcards.
-func values(o object, path string) (found []any) {
-	paved := fieldpath.Pave(o.Object)
-	// A field of another type than expected is not what a rule looks for.
-	paths, _ := paved.ExpandWildcards(path)
-	for _, p := range paths {
-		if v, err := paved.GetValue(p); err == nil && v != nil {
-			found = append(found, v)
-		}
-	}
-	return found
-}
-
-func texts(o object, path string) (found []string) {
-	for _, v := range values(o, path) {
-		if s, ok := v.(string); ok {
-			found = append(found, s)
-		}
-	}
-	return found
-}
-
-func has(paths ...string) func(object) bool {
-	return func(o object) bool {
-		return slices.ContainsFunc(paths, func(p string) bool { return len(values(o, p)) > 0 })
-	}
-}
-
-func where(path string, test func(string) bool) func(object) bool {
-	return func(o object) bool { return slices.ContainsFunc(texts(o, path), test) }
-}
-
-func is(path string, these ...string) func(object) bool {
-	return where(path, func(s string) bool { return slices.Contains(these, s) })
-}
-
-func hasOther(path string, than ...string) func(object) bool {
-	return where(path, func(s string) bool { return !slices.Contains(than, s) })
-}
-
-// active limits a test to the package revisions in use.
-func active(test func(object) bool) func(object) bool {
-	return func(o object) bool { return is("spec.desiredState", "Active")(o) && test(o) }
 }

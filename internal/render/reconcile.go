@@ -1,7 +1,6 @@
 package render
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -13,12 +12,10 @@ import (
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
-	"github.com/google/uuid"
 	"google.golang.org/protobuf/types/known/structpb"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
@@ -51,45 +48,6 @@ func (r *Request) Reconcile(ctx context.Context, run xfn.Runner) (*Outcome, erro
 		return nil, err
 	}
 	return r.pass(ctx, run, r.world())
-}
-
-func derivedUID(o *unstructured.Unstructured) types.UID {
-	return types.UID(uuid.NewSHA1(uuid.Nil, []byte(o.GroupVersionKind().String()+"\x00"+o.GetNamespace()+"\x00"+o.GetName())).String())
-}
-
-func (r *Request) uid() types.UID { return cmp.Or(r.XR.GetUID(), derivedUID(r.XR.Unstructured)) }
-
-// checkOwners refuses observed resources that a cluster would not show the XR.
-func (r *Request) checkOwners() error {
-	for _, o := range r.Observed {
-		if c := metav1.GetControllerOf(o); c != nil && c.UID != r.uid() {
-			return o.Errorf(at("metadata", "ownerReferences"), "the controller of observed %s is %s %q with uid %q, not the XR, whose uid is %q; change one uid, or remove the reference",
-				o, c.Kind, c.Name, c.UID, r.uid())
-		}
-		if ns := r.XR.GetNamespace(); ns != "" && o.GetNamespace() != ns {
-			return o.Errorf(at("metadata", "namespace"), "observed %s is not in the XR's namespace; set its namespace to %q", o, ns)
-		}
-	}
-	return nil
-}
-
-// AdoptObserved gives the XR's uid to controller references that name the XR,
-// if either side has none. Classic output has none, and a handwritten XR lacks
-// the one that its resources have in a cluster.
-func (r *Request) AdoptObserved() {
-	for _, o := range r.Observed {
-		owners := o.GetOwnerReferences()
-		for i, owner := range owners {
-			if r.namesXR(owner) && (owner.UID == "" || r.XR.GetUID() == "") {
-				owners[i].UID = r.uid()
-				o.SetOwnerReferences(owners)
-			}
-		}
-	}
-}
-
-func (r *Request) namesXR(owner metav1.OwnerReference) bool {
-	return owner.Kind == r.XR.GetKind() && owner.Name == r.XR.GetName()
 }
 
 // world leaves out observed resources with no name, which cannot exist yet.

@@ -6,10 +6,8 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	"google.golang.org/protobuf/types/known/structpb"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
 	"github.com/stillplane/stillplane/internal/apply"
@@ -138,37 +136,6 @@ func (r *Inputs) readSecrets() error {
 		}
 	}
 	return nil
-}
-
-// readObserved also takes a render's own output, of which it keeps the
-// composed resources.
-func (r *Request) readObserved() error {
-	r.observed = make(map[string]*manifest.Object, len(r.Observed))
-	var composed []*manifest.Object
-	refs := r.layout.Refs(r.XR.Unstructured)
-	for _, o := range r.Observed {
-		if o.GetAPIVersion() == outputAPIVersion || r.isXR(o.Unstructured) {
-			continue
-		}
-		if err := o.Require("apiVersion", "kind"); err != nil {
-			return err
-		}
-		name := compose.ResourceName(r.revision, r.positionOf(o, refs, len(composed)), o.Unstructured)
-		path := at("metadata", "annotations", xcrd.AnnotationKeyCompositionResourceName)
-		if name == "" {
-			return o.Errorf(path, "observed %s lacks the annotation %s; set it to the name that the Composition gives the resource", o, path[2])
-		}
-		if other := r.observed[name]; other != nil {
-			return o.Errorf(path, "the composed resource %q is also observed at %s; keep one", name, other.Position(path...))
-		}
-		r.observed[name], composed = o, append(composed, o)
-	}
-	r.Observed = composed
-	return nil
-}
-
-func (r *Request) isXR(o *unstructured.Unstructured) bool {
-	return compose.RefTo(o).Identity() == compose.RefTo(r.XR.Unstructured).Identity()
 }
 
 func (r *Inputs) readRequired() (err error) {

@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"time"
@@ -115,11 +114,7 @@ func (g *guest) providerSandbox(ctx context.Context, reference, webhookPort stri
 	if err := sandbox.Check(ctx); err != nil {
 		return spec, err
 	}
-	cache, err := os.UserCacheDir()
-	if err != nil {
-		return spec, err
-	}
-	img, err := image.Cache{Dir: filepath.Join(cache, "stillplane", "images")}.Get(ctx, reference, image.IfNotPresent)
+	img, err := image.Cache{}.Get(ctx, reference, image.IfNotPresent)
 	if err != nil {
 		return spec, err
 	}

@@ -5,23 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"slices"
 	"strings"
-	"sync/atomic"
 
 	"github.com/crossplane/crossplane-runtime/v2/pkg/xcrd"
-	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/types/known/structpb"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/render"
 	"github.com/stillplane/stillplane/internal/render/manifest"
 	"github.com/stillplane/stillplane/internal/render/runtimes"
-	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 // Call has another binary or image render a request against running functions.
@@ -34,15 +28,12 @@ func Call(ctx context.Context, engine runtimes.Job, set *runtimes.Set, r render.
 	addresses, steps := set.Addresses(), pipeline.DeepCopy()
 	carrier := &contextCarrier{initial: r.Context}
 	if withContext || r.Context != nil {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+		address, stop, err := carrier.serve(ctx)
 		if err != nil {
-			return nil, fmt.Errorf("cannot serve the context: %w", err)
+			return nil, err
 		}
-		server := grpc.NewServer(grpc.MaxRecvMsgSize(xfn.DefaultMaxMessageSize))
-		fnv1.RegisterFunctionRunnerServiceServer(server, carrier)
-		go func() { _ = server.Serve(listener) }() // It returns when stopped.
-		defer server.Stop()
-		addresses[carrierName] = listener.Addr().String()
+		defer stop()
+		addresses[carrierName] = address
 		if err := addCarrierSteps(steps); err != nil {
 			return nil, err
 		}
@@ -124,33 +115,4 @@ func decodeResponse(l layout, data []byte) (*render.Outcome, error) {
 		o.Events = append(o.Events, compose.Event{Warning: e.text(eventType) == "Warning", Reason: e.text(eventReason), Message: e.text(eventMessage)})
 	}
 	return o, nil
-}
-
-const carrierName = "crossplane-render-context"
-
-// A contextCarrier is a function that gets the context into and out of a
-// pipeline, as the protocol has no field for it.
-type contextCarrier struct {
-	fnv1.UnimplementedFunctionRunnerServiceServer
-	initial *structpb.Struct
-	final   atomic.Pointer[structpb.Struct]
-}
-
-func addCarrierSteps(pipeline *unstructured.Unstructured) error {
-	step := func(name string, first bool) []any {
-		return []any{map[string]any{"step": name, "functionRef": map[string]any{"name": carrierName}, "input": map[string]any{"first": first}}}
-	}
-	steps, _, _ := unstructured.NestedSlice(pipeline.Object, "spec", "pipeline")
-	steps = slices.Concat(step("crossplane-render-inject-context", true), steps, step("crossplane-render-extract-context", false))
-	return unstructured.SetNestedSlice(pipeline.Object, steps, "spec", "pipeline")
-}
-
-func (c *contextCarrier) RunFunction(_ context.Context, req *fnv1.RunFunctionRequest) (*fnv1.RunFunctionResponse, error) {
-	rsp := &fnv1.RunFunctionResponse{Meta: &fnv1.ResponseMeta{Tag: req.GetMeta().GetTag()}, Desired: req.GetDesired(), Context: req.GetContext()}
-	if !req.GetInput().GetFields()["first"].GetBoolValue() {
-		c.final.Store(req.GetContext())
-	} else if c.initial != nil {
-		rsp.Context = c.initial
-	}
-	return rsp, nil
 }

@@ -42,6 +42,7 @@ type Image struct {
 // A Cache is a directory that any number of processes may use at once. An
 // entry appears by a rename, so it is whole or absent.
 type Cache struct {
+	// Dir is by default in the user's cache directory.
 	Dir string
 
 	// Progress, if set, is told how many bytes of an image have arrived.
@@ -54,6 +55,13 @@ func (c Cache) Get(ctx context.Context, reference string, policy PullPolicy) (*I
 	ref, err := name.ParseReference(reference)
 	if err != nil {
 		return nil, fmt.Errorf("%q is not an image reference; write it as REGISTRY/NAME:TAG", reference)
+	}
+	if c.Dir == "" {
+		dir, err := os.UserCacheDir()
+		if err != nil {
+			return nil, fmt.Errorf("there is nowhere to keep images: %w", err)
+		}
+		c.Dir = filepath.Join(dir, "stillplane", "images")
 	}
 	link := filepath.Join(c.Dir, fmt.Sprintf("ref-%x", sha256.Sum256([]byte(ref.Name()+" "+runtime.GOARCH))))
 	if policy != Always {

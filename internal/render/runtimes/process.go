@@ -53,12 +53,8 @@ func (s *Set) sandboxFor(ctx context.Context, f Function, args ...string) (sandb
 	} else if err != nil {
 		return sandbox.Spec{}, err
 	}
-	dir, err := s.cacheDir()
-	if err != nil {
-		return sandbox.Spec{}, err
-	}
 	defer s.endProgress()
-	cache := image.Cache{Dir: dir, Progress: func(done, total int64) { s.progress(f.Image, done, total) }}
+	cache := image.Cache{Progress: func(done, total int64) { s.progress(f.Image, done, total) }}
 	img, err := cache.Get(ctx, f.Image, f.Pull)
 	if err != nil {
 		return sandbox.Spec{}, err

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"sync"
 	"time"
 
@@ -36,9 +34,6 @@ type Set struct {
 	Messages io.Writer
 	// Verbose adds a notice for each start and call.
 	Verbose bool
-	// CacheDir holds the images of the Process runtime. The default is in the
-	// user's cache directory.
-	CacheDir string
 
 	console console
 	clients xfn.Clients
@@ -179,15 +174,4 @@ func (s *Set) onStop(cleanup func() error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.cleanups = append(s.cleanups, cleanup)
-}
-
-func (s *Set) cacheDir() (string, error) {
-	if s.CacheDir != "" {
-		return s.CacheDir, nil
-	}
-	dir, err := os.UserCacheDir()
-	if err != nil {
-		return "", fmt.Errorf("there is nowhere to keep images: %w", err)
-	}
-	return filepath.Join(dir, "stillplane", "images"), nil
 }
