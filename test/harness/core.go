@@ -3,13 +3,9 @@ package harness
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -27,7 +23,8 @@ type Core struct {
 	metrics, probes, profile string
 }
 
-func (c *Core) start(ctx context.Context, flags ...string) error {
+// Start runs the process, or runs it again, and returns once it is ready.
+func (c *Core) Start(ctx context.Context, flags ...string) error {
 	ports, err := devplane.FreePorts(4)
 	if err != nil {
 		return err
@@ -114,7 +111,7 @@ func (e *Env) RestartCore(flags ...string) {
 	e.T.Helper()
 	e.mustBeAlone()
 	e.Must(e.suite.core.Kill())
-	e.Must(e.suite.core.start(e.T.Context(), flags...))
+	e.Must(e.suite.core.Start(e.T.Context(), flags...))
 }
 
 // SecondCore starts another core beside the suite's, until the test ends.
@@ -123,76 +120,20 @@ func (e *Env) SecondCore(flags ...string) *Core {
 	e.mustBeAlone()
 	c := &Core{suite: e.suite, log: filepath.Join(e.suite.dir, e.ID+".log")}
 	e.T.Cleanup(func() { e.Must(c.Kill()) })
-	e.Must(c.start(e.T.Context(), flags...))
+	e.Must(c.Start(e.T.Context(), flags...))
 	return c
-}
-
-// Run runs the binary to its end, as core's user, and returns its output and
-// exit status.
-func (e *Env) Run(args ...string) (string, int) {
-	e.T.Helper()
-	return e.run(nil, args)
-}
-
-// RunAsAdmin is Run for a user's command, whose requests are not core's.
-func (e *Env) RunAsAdmin(args ...string) (string, int) {
-	e.T.Helper()
-	return e.run([]string{"KUBECONFIG=" + e.suite.plane.Kubeconfig()}, args)
-}
-
-func (e *Env) run(environ, args []string) (string, int) {
-	e.T.Helper()
-	ctx, cancel := context.WithTimeout(e.T.Context(), Patience)
-	defer cancel()
-	cmd := e.suite.command(ctx, args...)
-	cmd.Env = append(cmd.Env, environ...)
-	out, err := cmd.CombinedOutput()
-	if exit := (*exec.ExitError)(nil); !errors.As(err, &exit) {
-		e.Must(err)
-	}
-	return string(out), cmd.ProcessState.ExitCode()
-}
-
-// Command returns a run of the binary as another user, who has no rights until
-// the test binds a role.
-func (e *Env) Command(ctx context.Context, user string, args ...string) *exec.Cmd {
-	e.T.Helper()
-	cfg, err := e.suite.plane.User(user)
-	e.Must(err)
-	kubeconfig := filepath.Join(e.suite.dir, strings.ReplaceAll(user, ":", "-")+".kubeconfig")
-	e.Must(devplane.WriteKubeconfig(cfg, kubeconfig))
-	cmd := e.suite.command(ctx, args...)
-	cmd.Env = append(cmd.Env, "KUBECONFIG="+kubeconfig)
-	return cmd
 }
 
 // Dir returns the directory that holds core's logs, its cache (xpkg) and its
 // client certificate (tls).
 func (e *Env) Dir() string { return e.suite.dir }
 
-func loopback(port string) string { return net.JoinHostPort(devplane.Loopback, port) }
-
-func httpGet(ctx context.Context, address, path string) ([]byte, error) {
-	return httpDo(ctx, http.MethodGet, "http://"+address+path, "")
-}
-
-func httpDo(ctx context.Context, method, url, body string) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
-	rsp, err := http.DefaultClient.Do(req)
-	if err != nil {
-		return nil, err
-	}
-	data, err := io.ReadAll(rsp.Body)
-	if err := errors.Join(err, rsp.Body.Close()); err != nil {
-		return nil, err
-	}
-	if rsp.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("%s %s: %s: %s", method, url, rsp.Status, data)
-	}
-	return data, nil
-}
-
 func last[S ~[]E, E any](s S, n int) S { return s[max(0, len(s)-n):] }
+
+// Exited describes how the process ended, or returns nil while it runs.
+func (c *Core) Exited() error {
+	if c.running() {
+		return nil
+	}
+	return c.process.Exited()
+}

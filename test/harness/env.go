@@ -4,14 +4,14 @@ import (
 	"context"
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/stillplane/stillplane/internal/devplane"
 )
 
 // Patience bounds a wait. It allows for a busy machine and for core's longest
@@ -75,6 +75,9 @@ func (s *Suite) newEnv(tb testing.TB, alone bool) *Env {
 	return e
 }
 
+// Plane returns the control plane, for programs and clients of the test's own.
+func (e *Env) Plane() *devplane.Plane { return e.suite.plane }
+
 // Name returns a name for a cluster-scoped object of this test.
 func (e *Env) Name(suffix string) string { return e.ID + "-" + suffix }
 
@@ -82,12 +85,6 @@ func (e *Env) Name(suffix string) string { return e.ID + "-" + suffix }
 func (e *Env) Namespace(name string) {
 	e.T.Helper()
 	e.Kind("v1", "Namespace").In("").Create(name, "")
-}
-
-// Grant lets core do anything in an API group, as the RBAC manager would.
-func (e *Env) Grant(group string) {
-	e.T.Helper()
-	e.Must(e.suite.grant(e.T.Context(), group, rbacv1.PolicyRule{APIGroups: []string{group}, Resources: []string{"*"}, Verbs: []string{"*"}}))
 }
 
 // Must ends the test on an error.
@@ -163,7 +160,7 @@ func (e *Env) finish() {
 	}
 	if !core.running() || len(core.flags) > 0 {
 		e.Must(core.Kill())
-		e.Must(core.start(ctx))
+		e.Must(core.Start(ctx))
 	}
 	// The next test answers for every request, so this one's must be over.
 	for _, l := range e.leftovers {
@@ -187,37 +184,4 @@ func (e *Env) report(ctx context.Context) {
 		match = ""
 	}
 	e.T.Logf("%score's last requests:%s\ncore's log:\n%s", b.String(), last(e.before.Requests(), 12), e.suite.core.tail(match))
-}
-
-// Events returns the events about objects of a name, oldest first.
-func (e *Env) Events(name string) []Object {
-	e.T.Helper()
-	events := e.Kind("v1", "Event").List()
-	if strings.Contains(name, e.ID) {
-		events = append(events, e.Kind("v1", "Event").In(metav1.NamespaceDefault).List()...)
-	}
-	return slices.DeleteFunc(events, func(ev Object) bool { return ev.Str("involvedObject.name") != name })
-}
-
-// EventsWith returns those whose type, reason and message hold all the texts.
-func (e *Env) EventsWith(name string, texts ...string) []Object {
-	e.T.Helper()
-	return slices.DeleteFunc(e.Events(name), func(ev Object) bool {
-		return !containsAll(ev.Str("type")+" "+ev.Str("reason")+" "+ev.Str("message"), texts)
-	})
-}
-
-// AwaitEvent waits for EventsWith to find one.
-func (e *Env) AwaitEvent(name string, texts ...string) {
-	e.T.Helper()
-	e.Eventually(func() error {
-		if len(e.EventsWith(name, texts...)) > 0 {
-			return nil
-		}
-		var seen []string
-		for _, ev := range e.Events(name) {
-			seen = append(seen, ev.Str("reason")+": "+ev.Str("message"))
-		}
-		return fmt.Errorf("no event of %s has %q among %q", name, texts, seen)
-	})
 }

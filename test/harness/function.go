@@ -234,3 +234,19 @@ func recode(from, to proto.Message) error {
 	}
 	return proto.Unmarshal(data, to)
 }
+
+// Server returns a server of the function that has no listener yet, and no TLS
+// unless an option gives it.
+func (f *Function) Server(options ...grpc.ServerOption) *grpc.Server {
+	s := grpc.NewServer(options...)
+	fnv1.RegisterFunctionRunnerServiceServer(s, v1Server{f: f})
+	return s
+}
+
+// UseCertificates sets the ca.crt, tls.crt and tls.key of the functions that are
+// served from now on.
+func (e *Env) UseCertificates(files map[string][]byte) {
+	e.T.Helper()
+	e.mustBeAlone()
+	e.suite.functionTLS = files
+}

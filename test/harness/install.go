@@ -3,12 +3,9 @@ package harness
 import (
 	"context"
 	"fmt"
-	"os"
-	"os/exec"
 	"path/filepath"
 
 	corev1 "k8s.io/api/core/v1"
-	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/stillplane/stillplane/internal/devplane"
@@ -20,22 +17,6 @@ const (
 	serverSecret = "crossplane-tls-server"
 )
 
-// chartRules are no more than the Crossplane chart grants core, so that a test
-// fails if core comes to need more.
-func chartRules() []rbacv1.PolicyRule {
-	all := []string{"*"}
-	crud := []string{"get", "list", "watch", "create", "update", "patch", "delete"}
-	return []rbacv1.PolicyRule{
-		{APIGroups: []string{"apiextensions.crossplane.io", "pkg.crossplane.io", "ops.crossplane.io", "protection.crossplane.io"}, Resources: all, Verbs: all},
-		{APIGroups: []string{"apiextensions.k8s.io"}, Resources: []string{"customresourcedefinitions", "customresourcedefinitions/status"}, Verbs: all},
-		{APIGroups: []string{""}, Resources: []string{"serviceaccounts", "services"}, Verbs: all},
-		{APIGroups: []string{"", "coordination.k8s.io"}, Resources: []string{"secrets", "configmaps", "leases"}, Verbs: crud},
-		{APIGroups: []string{""}, Resources: []string{"events"}, Verbs: []string{"create", "update", "patch", "delete"}},
-		{APIGroups: []string{"apps"}, Resources: []string{"deployments"}, Verbs: crud},
-		{APIGroups: []string{"admissionregistration.k8s.io"}, Resources: []string{"validatingwebhookconfigurations", "mutatingwebhookconfigurations"}, Verbs: crud},
-	}
-}
-
 // install does what the chart and the kubelet would: it gives core an identity,
 // runs core init, and mounts the certificates.
 func (s *Suite) install(ctx context.Context) error {
@@ -43,7 +24,7 @@ func (s *Suite) install(ctx context.Context) error {
 	if _, err := s.typed.CoreV1().Namespaces().Create(ctx, ns, metav1.CreateOptions{}); err != nil {
 		return err
 	}
-	if err := s.grant(ctx, "crossplane", chartRules()...); err != nil {
+	if err := s.grant(ctx, "crossplane", append(ChartRules(), s.Rules...)...); err != nil {
 		return err
 	}
 	cfg, err := s.plane.User(coreUser, "system:serviceaccounts")
@@ -103,39 +84,4 @@ func (s *Suite) install(ctx context.Context) error {
 		}
 	}
 	return nil
-}
-
-func (s *Suite) grant(ctx context.Context, name string, rules ...rbacv1.PolicyRule) error {
-	meta := metav1.ObjectMeta{Name: name}
-	if _, err := s.typed.RbacV1().ClusterRoles().Create(ctx, &rbacv1.ClusterRole{ObjectMeta: meta, Rules: rules}, metav1.CreateOptions{}); err != nil {
-		return err
-	}
-	_, err := s.typed.RbacV1().ClusterRoleBindings().Create(ctx, &rbacv1.ClusterRoleBinding{
-		ObjectMeta: meta,
-		RoleRef:    rbacv1.RoleRef{Kind: "ClusterRole", Name: name},
-		Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: coreUser}},
-	}, metav1.CreateOptions{})
-	return err
-}
-
-// command inherits almost nothing: the caller's own cluster, HTTP proxy and
-// settings must not reach the binary.
-func (s *Suite) command(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, s.binary, args...)
-	cmd.Args[0] = "crossplane" // Upstream's binary takes its field manager from this.
-	cmd.Env = []string{
-		"HOME=" + s.dir,
-		"KUBECONFIG=" + filepath.Join(s.dir, "core.kubeconfig"),
-		"POD_NAMESPACE=" + SystemNamespace,
-		"ENABLE_WEBHOOKS=false",
-		"TLS_CA_SECRET_NAME=" + caSecret,
-		"TLS_CLIENT_SECRET_NAME=" + clientSecret,
-		"TLS_CLIENT_CERTS_DIR=" + filepath.Join(s.dir, "tls"),
-		"XPKG_CACHE_DIR=" + filepath.Join(s.dir, "xpkg"),
-	}
-	cmd.Env = append(cmd.Env, s.Environ...)
-	if path := os.Getenv("CRDS_PATH"); path != "" {
-		cmd.Env = append(cmd.Env, "CRDS_PATH="+path)
-	}
-	return cmd
 }

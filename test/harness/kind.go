@@ -133,7 +133,10 @@ func (k Kind) Patch(name, format string, args ...any) {
 // TryPatch sends a JSON merge patch: to the status subresource if that is the
 // field it sets.
 func (k Kind) TryPatch(name, format string, args ...any) error {
-	body := k.env.parse(format, args...)
+	return k.patch(name, k.env.parse(format, args...))
+}
+
+func (k Kind) patch(name string, body Object) error {
 	var subresource []string
 	if body["status"] != nil {
 		subresource = []string{"status"}
@@ -249,4 +252,14 @@ func (k Kind) AwaitGone(name string) {
 		}
 		return nil
 	})
+}
+
+// TryGet returns an object, or nil if there is none. Unlike Get, it may be
+// called while the API server is down, and from any goroutine.
+func (k Kind) TryGet(name string) (Object, error) {
+	u, err := k.client().Get(k.ctx(), name, metav1.GetOptions{})
+	if err != nil {
+		return nil, gone(err)
+	}
+	return u.Object, nil
 }

@@ -93,7 +93,7 @@ func (k Kind) answer(u *unstructured.Unstructured, patch string) {
 	}
 	body := &unstructured.Unstructured{Object: k.env.parse("%s", patch)}
 	body.SetResourceVersion(u.GetResourceVersion())
-	if err := gone(k.TryPatch(u.GetName(), "%s", JSON(body.Object))); err != nil && !kerrors.IsConflict(err) {
+	if err := gone(k.patch(u.GetName(), body.Object)); err != nil && !kerrors.IsConflict(err) {
 		k.env.T.Errorf("%s cannot patch %s: %v", k.manager, u.GetName(), err)
 	}
 }

@@ -9,15 +9,13 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 
+	rbacv1 "k8s.io/api/rbac/v1"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -46,6 +44,8 @@ type Suite struct {
 	// Binary is the crossplane binary to run. The default is $STILLPLANE_BINARY,
 	// or else a build of the checkout.
 	Binary string
+	// Rules are granted to core from the start, on top of ChartRules.
+	Rules []rbacv1.PolicyRule
 	// Throwaway is for a suite that serves one test, which need not tidy up.
 	Throwaway bool
 
@@ -90,7 +90,7 @@ func (s *Suite) start(ctx context.Context) error {
 		return fmt.Errorf("cannot install core: %w", err)
 	}
 	s.core = &Core{suite: s, log: filepath.Join(s.dir, "core.log")}
-	return s.core.start(ctx)
+	return s.core.Start(ctx)
 }
 
 // startPlane finds the binary, starts the servers and connects to them.
@@ -138,39 +138,4 @@ func (s *Suite) Stop() error {
 		errs = append(errs, os.RemoveAll(s.dir))
 	}
 	return errors.Join(errs...)
-}
-
-// findBinary returns the given binary, or else builds the checkout into dir.
-func findBinary(ctx context.Context, given, dir string) (string, error) {
-	if given == "" {
-		return Build(ctx, dir)
-	}
-	if _, err := os.Stat(given); err != nil {
-		return "", fmt.Errorf("cannot use the given binary: %w", err)
-	}
-	return filepath.Abs(given)
-}
-
-// Build builds the checkout into dir, and returns the binary's path.
-func Build(ctx context.Context, dir string) (string, error) {
-	mod, err := exec.CommandContext(ctx, "go", "env", "GOMOD").Output()
-	if err != nil {
-		return "", fmt.Errorf("cannot find the module: %w", err)
-	}
-	root := filepath.Dir(strings.TrimSpace(string(mod)))
-
-	// The tests import none of the product. Listing its sources is what stops
-	// go test from serving a cached result after they change.
-	for _, sub := range []string{"apis", "cluster", "cmd", "internal"} {
-		if err := filepath.WalkDir(filepath.Join(root, sub), func(_ string, _ fs.DirEntry, err error) error { return err }); err != nil {
-			return "", err
-		}
-	}
-	path := filepath.Join(dir, "crossplane")
-	build := exec.CommandContext(ctx, "go", "build", "-o", path, "./cmd/crossplane")
-	build.Dir = root
-	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("cannot build the binary: %w\n%s", err, out)
-	}
-	return path, nil
 }
