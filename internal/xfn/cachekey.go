@@ -28,16 +28,13 @@ func digestOf(parts ...[]byte) string {
 
 // keyOf covers all that decides a step's response, apart from what it reads.
 // The request's tag would not do: it varies with the hint.
-func keyOf(s Step, code string) (string, error) {
-	request, err := encodeRequest(s.Request)
-	if err != nil {
-		return "", fmt.Errorf("cannot encode the request: %w", err)
-	}
+func keyOf(s Step, code string) (key string, err error) {
 	declared, err := canonical.Marshal(s.Declared)
 	if err != nil {
 		return "", fmt.Errorf("cannot encode the step's requirements: %w", err)
 	}
-	return digestOf([]byte(code), request, declared), nil
+	err = encodeRequest(s.Request, func(request []byte) { key = digestOf([]byte(code), request, declared) })
+	return key, err
 }
 
 // A read is one question that a step put to its Source, and a digest of the answer.

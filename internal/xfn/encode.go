@@ -3,9 +3,10 @@ package xfn
 import (
 	"encoding/binary"
 	"errors"
-	"maps"
+	"fmt"
 	"math"
 	"slices"
+	"sync"
 	"unicode/utf8"
 
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
@@ -17,16 +18,24 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 )
 
-// encodeRequest returns a request's deterministic encoding. The protobuf
+var encoders = sync.Pool{New: func() any { return new(encoder) }}
+
+// encodeRequest lends use a request's deterministic encoding. The protobuf
 // library walks a Struct by reflection, which would take a fifth of core's CPU,
 // so the observed and desired states are written here and the rest is left to it.
-func encodeRequest(req *fnv1.RunFunctionRequest) ([]byte, error) {
-	e := &encoder{buf: make([]byte, 0, 16<<10)}
+func encodeRequest(req *fnv1.RunFunctionRequest, use func([]byte)) error {
+	e, _ := encoders.Get().(*encoder)
+	defer encoders.Put(e)
+	e.buf, e.err = e.buf[:0], nil
 	e.message(&fnv1.RunFunctionRequest{Meta: req.GetMeta()})
 	e.state(2, req.GetObserved())
 	e.state(3, req.GetDesired())
 	e.rest(req, 3)
-	return e.buf, e.err
+	if e.err != nil {
+		return fmt.Errorf("cannot encode the request: %w", e.err)
+	}
+	use(e.buf)
+	return nil
 }
 
 // A requestCodec is gRPC's own, but for how it encodes a request.
@@ -42,13 +51,16 @@ func (c requestCodec) Marshal(v any) (mem.BufferSlice, error) {
 	if !ok {
 		return c.CodecV2.Marshal(v)
 	}
-	data, err := encodeRequest(req)
-	return mem.BufferSlice{mem.SliceBuffer(data)}, err
+	var out mem.BufferSlice
+	err := encodeRequest(req, func(data []byte) { out = mem.BufferSlice{mem.Copy(data, mem.DefaultBufferPool())} })
+	return out, err
 }
 
 type encoder struct {
 	buf []byte
 	err error
+	// keys is a stack: the sorted keys of each map that is being written.
+	keys []string
 }
 
 func (e *encoder) message(m proto.Message) {
@@ -79,6 +91,10 @@ func (e *encoder) nested(field protowire.Number, write func()) {
 	e.buf = append(protowire.AppendTag(e.buf, field, protowire.BytesType), 0)
 	start := len(e.buf)
 	write()
+	if n := len(e.buf) - start; n < 0x80 {
+		e.buf[start-1] = byte(n)
+		return
+	}
 	var scratch [binary.MaxVarintLen64]byte
 	length := protowire.AppendVarint(scratch[:0], uint64(len(e.buf)-start))
 	e.buf[start-1] = length[0]
@@ -100,14 +116,18 @@ func entries[V any](e *encoder, field protowire.Number, m map[string]V, write fu
 	if len(m) == 0 {
 		return
 	}
-	keys := slices.AppendSeq(make([]string, 0, len(m)), maps.Keys(m))
-	slices.Sort(keys)
-	for _, key := range keys {
+	base := len(e.keys)
+	for key := range m {
+		e.keys = append(e.keys, key)
+	}
+	slices.Sort(e.keys[base:])
+	for _, key := range e.keys[base:] {
 		e.nested(field, func() {
 			e.text(1, key)
 			write(e, 2, m[key])
 		})
 	}
+	e.keys = e.keys[:base]
 }
 
 func (e *encoder) state(field protowire.Number, s *fnv1.State) {

@@ -88,7 +88,8 @@ func TestRequestsAreEncodedAsTheLibraryWould(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got, err := encodeRequest(req); err != nil || !bytes.Equal(got, want) {
+		var same bool
+		if err := encodeRequest(req, func(got []byte) { same = bytes.Equal(got, want) }); err != nil || !same {
 			t.Fatalf("request %d is encoded differently, with error %v: %.2000v", i, err, req)
 		}
 	}
@@ -97,7 +98,7 @@ func TestRequestsAreEncodedAsTheLibraryWould(t *testing.T) {
 func TestInvalidTextIsNotEncoded(t *testing.T) {
 	object := &structpb.Struct{Fields: map[string]*structpb.Value{"a": structpb.NewStringValue("\xff")}}
 	for _, xr := range []*fnv1.Resource{{Resource: object}, {ConnectionDetails: map[string][]byte{"\xff": nil}}} {
-		if _, err := encodeRequest(&fnv1.RunFunctionRequest{Observed: &fnv1.State{Composite: xr}}); err == nil {
+		if err := encodeRequest(&fnv1.RunFunctionRequest{Observed: &fnv1.State{Composite: xr}}, func([]byte) {}); err == nil {
 			t.Errorf("got no error for %v", xr)
 		}
 	}

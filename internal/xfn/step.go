@@ -164,11 +164,10 @@ func fetch(ctx context.Context, src Source, sel *fnv1.ResourceSelector) (*fnv1.R
 }
 
 func newMeta(req *fnv1.RunFunctionRequest) (*fnv1.RequestMeta, error) {
-	encoded, err := encodeRequest(req)
-	if err != nil {
-		return nil, fmt.Errorf("cannot encode the request: %w", err)
+	var tag [sha256.Size]byte
+	if err := encodeRequest(req, func(encoded []byte) { tag = sha256.Sum256(encoded) }); err != nil {
+		return nil, err
 	}
-	tag := sha256.Sum256(encoded)
 	return &fnv1.RequestMeta{
 		Tag: hex.EncodeToString(tag[:]),
 		Capabilities: []fnv1.Capability{
