@@ -212,6 +212,36 @@ func TestAHungFunctionDelaysOnlyItsCallers(t *testing.T) {
 	})
 }
 
+func TestWorkDoesNotPileUpBehindAFunction(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const slots, lanes, items = 100, 200, 50
+		s := NewScheduler(slots)
+		var mu sync.Mutex
+		var begun, most, finished int
+		for range lanes {
+			start(t, s, items, func(item int, slot *Slot) {
+				mu.Lock()
+				begun++
+				most = max(most, begun-finished)
+				mu.Unlock()
+				time.Sleep(time.Millisecond) // It reads what it will send.
+				_ = slot.Call(t.Context(), "shared", func() { time.Sleep(time.Duration(item*37%100) * 10 * time.Millisecond) })
+				mu.Lock()
+				finished++
+				mu.Unlock()
+			})
+		}
+		// The function's share of the slots would need some 75 s.
+		time.Sleep(100 * time.Second)
+		mu.Lock()
+		defer mu.Unlock()
+		// A queue may start a few before it learns that the function is busy.
+		if most > 3*lanes || finished != lanes*items {
+			t.Errorf("%d items were under way at once, want at most %d; %d of %d finished", most, 3*lanes, finished, lanes*items)
+		}
+	})
+}
+
 func TestRandomWorkKeepsUnderTheCeilingAndReturnsEverySlot(t *testing.T) {
 	for seed := range uint64(20) {
 		synctest.Test(t, func(t *testing.T) {
@@ -245,7 +275,7 @@ func TestRandomWorkKeepsUnderTheCeilingAndReturnsEverySlot(t *testing.T) {
 				})
 			}
 			all.Wait()
-			if synctest.Wait(); s.free != slots || len(s.waiters)+len(s.calls) > 0 {
+			if synctest.Wait(); s.free != slots || len(s.waiters)+len(s.calls)+len(s.parked) > 0 {
 				t.Errorf("seed %d: %d of %d slots are free, with %d waiters and calls %v", seed, s.free, slots, len(s.waiters), s.calls)
 			}
 		})

@@ -17,13 +17,19 @@ type Scheduler struct {
 	mu      sync.Mutex
 	free    int
 	waiters []*waiter
-	calls   map[string]int
 	turns   int
+
+	// calls counts, by function, the slots that wait on it, and parked the work
+	// that waits to call it.
+	calls, parked map[string]int
 }
 
 // A lane is one queue's standing with the scheduler.
 type lane struct {
-	held, parked int
+	// calling counts those of the held slots that wait on a function.
+	held, calling, parked int
+	// bottleneck is the function for which the queue's work last had to park.
+	bottleneck string
 	// pressed is set while the queue holds work whose priority is above Low.
 	pressed atomic.Bool
 }
@@ -47,7 +53,7 @@ type waiter struct {
 
 // NewScheduler returns a scheduler with the given number of slots.
 func NewScheduler(slots int) *Scheduler {
-	return &Scheduler{free: max(slots, 1), calls: map[string]int{}}
+	return &Scheduler{free: max(slots, 1), calls: map[string]int{}, parked: map[string]int{}}
 }
 
 // Call runs call, which waits on a function. If that function already has more
@@ -58,7 +64,8 @@ func (sl *Slot) Call(ctx context.Context, function string, call func()) error {
 	s.mu.Lock()
 	admitted := s.calls[function] <= greed*s.free
 	if admitted {
-		s.calls[function]++
+		sl.call(function, +1)
+		s.grant()
 	}
 	s.mu.Unlock()
 	if !admitted {
@@ -69,13 +76,27 @@ func (sl *Slot) Call(ctx context.Context, function string, call func()) error {
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.calls[function]--; s.calls[function] == 0 {
-			delete(s.calls, function)
-		}
+		sl.call(function, -1)
 		s.grant()
 	}()
 	call()
 	return nil
+}
+
+func (sl *Slot) call(function string, by int) {
+	sl.lane.calling += by
+	count(sl.scheduler.calls, function, by)
+}
+
+func (sl *Slot) park(function string, by int) {
+	sl.lane.parked, sl.lane.bottleneck = sl.lane.parked+by, function
+	count(sl.scheduler.parked, function, by)
+}
+
+func count(counts map[string]int, key string, by int) {
+	if counts[key] += by; counts[key] == 0 {
+		delete(counts, key)
+	}
 }
 
 // await gives up the slot, if it is held, and waits to be granted one.
@@ -84,7 +105,7 @@ func (sl *Slot) await(ctx context.Context, function string) error {
 	s.mu.Lock()
 	sl.put()
 	if function != "" {
-		sl.lane.parked++
+		sl.park(function, +1)
 	}
 	s.waiters = append(s.waiters, w)
 	s.grant()
@@ -123,7 +144,7 @@ func (sl *Slot) put() {
 func (s *Scheduler) dismiss(w *waiter) {
 	s.waiters = slices.DeleteFunc(s.waiters, func(other *waiter) bool { return other == w })
 	if w.function != "" {
-		w.slot.lane.parked--
+		w.slot.park(w.function, -1)
 	}
 }
 
@@ -147,7 +168,7 @@ func (s *Scheduler) grant() {
 		next.slot.held = true
 		next.slot.lane.held++
 		if next.function != "" {
-			s.calls[next.function]++
+			next.slot.call(next.function, +1)
 		}
 		close(next.granted)
 	}
@@ -164,6 +185,11 @@ func (s *Scheduler) eligible(w *waiter) bool {
 	if w.function != "" {
 		return s.calls[w.function] < greed*s.free
 	}
-	// Starting more work that would only park too wastes memory.
-	return w.slot.lane.parked == 0 && w.slot.lane.held < greed*s.free
+	// Work that parks holds all it has read, and no slot, so only this bounds its
+	// memory. While its function has a line, a queue sends one at a time to join it.
+	l := w.slot.lane
+	if l.parked > 0 || s.parked[l.bottleneck] > 0 && l.held > l.calling {
+		return false
+	}
+	return l.held < greed*s.free
 }
