@@ -21,10 +21,16 @@ import (
 
 	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/internal/controller"
+	"github.com/stillplane/stillplane/internal/memory"
 	"github.com/stillplane/stillplane/internal/version"
 )
 
-const defaultConcurrency = 100
+const (
+	defaultConcurrency = 100
+
+	// idleAfter is longer than the pauses within a burst of work.
+	idleAfter = 5 * time.Second
+)
 
 type startCmd struct {
 	podFlags
@@ -44,7 +50,7 @@ type startCmd struct {
 
 	MaxConcurrentReconciles *int          `help:"Most XRs composed at once. Default: --max-reconcile-rate, else 100." placeholder:"N"`
 	MaxReconcileRate        *int          `help:"Most XRs composed per second. Default: no limit." placeholder:"N"`
-	SyncInterval            time.Duration `default:"1h" help:"Audit each XR this long after its last pass; 0 is never." short:"s"`
+	SyncInterval            time.Duration `default:"1h" help:"Audit each XR one to two of these intervals after its last pass; 0 is never." short:"s"`
 	MinPollInterval         time.Duration `default:"1s" help:"Least interval that the crossplane.io/poll-interval annotation can ask for."`
 	FunctionTTL             string        `default:"explicit" enum:"explicit,always,never" help:"When a function's TTL schedules a pass: explicit (unless it is the SDKs' 60s), always or never."`
 	Readiness               string        `default:"truthful" enum:"truthful,strict" help:"Whether a ProviderConfig counts as ready once it exists (truthful), or never, as upstream has it (strict)."`
@@ -135,6 +141,7 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if err := errors.Join(c.addControllers(mgr, o), c.renewCertificates(mgr, c.podFlags)); err != nil {
 		return err
 	}
+	go memory.ReleaseWhenIdle(ctx, idleAfter)
 	return mgr.Start(ctx)
 }
 
