@@ -37,57 +37,6 @@ func ManagerFor(xr *unstructured.Unstructured) string {
 	return ManagerComposedPrefix + "/" + hex.EncodeToString(sum[:])
 }
 
-// A Memory is what the last apply to an object taught us. The zero value
-// knows nothing.
-type Memory struct {
-	uid    types.UID
-	intent uint64
-
-	// residue is how the server's answer still differed from the intent:
-	// nulls, defaults, normalised values, the work of webhooks.
-	residue Diff
-}
-
-// A Verdict says whether an apply is needed, and what it would change.
-type Verdict struct {
-	Needed bool
-
-	// Changes leave out what the last apply could not change either. A needed
-	// apply may have none, if only the ownership of fields is wrong.
-	Changes []Change
-
-	// SameIntent is set if the object was last found or made to match this very
-	// intent, so that every change is a repair.
-	SameIntent bool
-}
-
-// Judge decides on an apply of the intent, whose Diff from live is d.
-func (m *Memory) Judge(live, intent *unstructured.Unstructured, d Diff) Verdict {
-	digest := Hash(intent.Object)
-	if len(d.Changes) == 0 && d.Misowned == 0 {
-		*m = Memory{uid: live.GetUID(), intent: digest}
-		return Verdict{}
-	}
-	if m.uid != live.GetUID() {
-		return Verdict{Needed: true, Changes: d.Changes}
-	}
-	v := Verdict{Changes: Without(d.Changes, m.residue.Changes), SameIntent: m.intent == digest}
-	v.Needed = !v.SameIntent || len(v.Changes) > 0 || d.Misowned > m.residue.Misowned
-	return v
-}
-
-// Learn takes in the server's answer to an apply, and its Diff from the intent.
-func (m *Memory) Learn(result, intent *unstructured.Unstructured, d Diff) {
-	*m = Memory{uid: result.GetUID(), intent: Hash(intent.Object), residue: d}
-}
-
-// Without returns the changes that do not also stand, with the same values, in other.
-func Without(changes, other []Change) []Change {
-	return slices.DeleteFunc(slices.Clone(changes), func(c Change) bool {
-		return slices.ContainsFunc(other, func(o Change) bool { return o.Path == c.Path && o.Want == c.Want && o.Have == c.Have })
-	})
-}
-
 // A Request is one forced apply, or one merge patch.
 type Request struct {
 	Intent      *unstructured.Unstructured
@@ -139,7 +88,10 @@ func (r Request) Send(ctx context.Context, c dynamic.ResourceInterface) (*unstru
 	if r.Merge {
 		return c.Patch(ctx, body.GetName(), types.MergePatchType, data, metav1.PatchOptions{FieldManager: ManagerCore}, subresources...)
 	}
-	return c.Patch(ctx, body.GetName(), types.ApplyPatchType, data, metav1.PatchOptions{FieldManager: r.Manager, Force: new(true)}, subresources...)
+	// An apply is refused for an unknown field in any case. Validating it has the
+	// server parse it a second time, for duplicate keys that a map cannot have.
+	options := metav1.PatchOptions{FieldManager: r.Manager, Force: new(true), FieldValidation: metav1.FieldValidationIgnore}
+	return c.Patch(ctx, body.GetName(), types.ApplyPatchType, data, options, subresources...)
 }
 
 // SendChanges is Send for a request that makes the given changes. An apply that

@@ -10,12 +10,9 @@ import (
 
 	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	apiwatch "k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/cache"
 )
@@ -253,61 +250,4 @@ func (inf *Informer) listAndWatch(ctx context.Context) error {
 		return fmt.Errorf("cannot list: %w", err)
 	}
 	return nil
-}
-
-// A source lists and watches for a reflector.
-type source struct {
-	inf       *Informer
-	mapping   Mapping
-	namespace string
-
-	// err is the last request's error, without the reflector's wrapping.
-	err error
-}
-
-// IsWatchListSemanticsUnSupported makes the reflector list and then watch. A
-// streamed list of an idle kind times out on servers with an older etcd.
-func (s *source) IsWatchListSemanticsUnSupported() bool { return true }
-
-func (s *source) List(o metav1.ListOptions) (runtime.Object, error) {
-	return s.ListWithContext(context.Background(), o)
-}
-
-func (s *source) Watch(o metav1.ListOptions) (apiwatch.Interface, error) {
-	return s.WatchWithContext(context.Background(), o)
-}
-
-func (s *source) ListWithContext(ctx context.Context, o metav1.ListOptions) (runtime.Object, error) {
-	// The reflector would accept an old list, which could undo what a writer
-	// has already seen.
-	o.ResourceVersion, o.LabelSelector = "", s.inf.key.Label
-	h := s.inf.hub
-	if !s.inf.key.Lazy {
-		list, err := listEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o))
-		s.err = err
-		return list, err
-	}
-	list, err := h.metadata.Resource(s.mapping.Resource).Namespace(s.namespace).List(ctx, o)
-	if s.err = err; err != nil {
-		return nil, err
-	}
-	// The reflector holds every page until the last, so trim each as it comes.
-	for i := range list.Items {
-		list.Items[i].Annotations, list.Items[i].ManagedFields = nil, nil
-	}
-	return list, nil
-}
-
-func (s *source) WatchWithContext(ctx context.Context, o metav1.ListOptions) (w apiwatch.Interface, err error) {
-	o.LabelSelector = s.inf.key.Label
-	if h := s.inf.hub; s.inf.key.Lazy {
-		w, err = h.metadata.Resource(s.mapping.Resource).Namespace(s.namespace).Watch(ctx, o)
-	} else {
-		w, err = watchEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o))
-	}
-	// A list alone does not make the informer healthy: watch is its own verb.
-	if s.err = err; err == nil {
-		s.inf.setHealth(nil)
-	}
-	return w, err
 }

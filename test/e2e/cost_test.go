@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -129,4 +130,25 @@ func TestCreateAndRestartCost(t *testing.T) {
 	}
 	w.Still()
 	w.AtMost(0, m.Writes())
+}
+
+func TestSlowCreatesPutOffTheFirstStatusUntilTheNextPass(t *testing.T) {
+	w := parallel(t)
+	var reportedEarly atomic.Bool
+	w.pipeline(func(c *h.Call) {
+		if c.N == 2 {
+			reportedEarly.Store(c.XR.Get("status.conditions") != nil)
+		}
+		w.managed(c)
+	})
+	w.widgets.Mutate(func(h.Object) []h.Object {
+		time.Sleep(500 * time.Millisecond)
+		return []h.Object{}
+	})
+
+	// No provider answers, so only core's own follow-up can bring the status.
+	w.xrs.Create("app", "spec: {count: 2}")
+	w.xrs.Await("app", h.Synced, h.Cond("Ready", "False", "Creating"))
+	w.Still()
+	w.Must(same("the second pass found a status", reportedEarly.Load(), false))
 }

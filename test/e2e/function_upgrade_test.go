@@ -41,7 +41,9 @@ func TestXRsRunAgainOnceAnUpgradedFunctionIsUp(t *testing.T) {
 func TestAnAuditDuringAnUpgradeFindsNoFault(t *testing.T) {
 	w := alone(t)
 	w.RestartCore("--sync-interval=500ms")
-	fn := w.pipeline(w.version("old"))
+	// A later step, whose function stays as it is, must not hide the upgrade.
+	fn := w.Function("fn", w.version("old"))
+	w.Composition("main", w.xrs, fn.Step("render"), w.Function("steady", func(*h.Call) {}).Step("after"))
 	w.start("app", "spec: {}")
 	w.FunctionRevisions().Patch(fn.Name, upgrade)
 	w.Eventually(func() error {

@@ -1,20 +1,15 @@
 package composite
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
 
 	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
-	"github.com/stillplane/stillplane/internal/watch"
 )
 
 // adviseOnReadiness names the resources that the XR would wait on for ever.
@@ -67,23 +62,5 @@ func (p *pass) adviseOnDeletion() {
 func (p *pass) adviseOnScope() {
 	if p.kind.layout != compose.Legacy && p.selection.Revision.Spec.WriteConnectionSecretsToNamespace != nil {
 		p.warn(compose.ReasonIgnored, "The Composition's writeConnectionSecretsToNamespace has no effect, because only an XR of scope LegacyCluster has a connection Secret; compose a Secret instead")
-	}
-}
-
-// tellClaim emits events on the XR's claim, if it has one.
-func (p *pass) tellClaim(ctx context.Context, events []compose.Event) {
-	ref, _, _ := unstructured.NestedStringMap(p.live.Object, "spec", "claimRef")
-	if len(events) == 0 || ref["name"] == "" || p.kind.layout != compose.Legacy {
-		return
-	}
-	// An event needs the claim's UID. The claim controller shares this informer.
-	kind := schema.FromAPIVersionAndKind(ref["apiVersion"], ref["kind"]).GroupKind()
-	claims, stop := p.Hub.Listen(watch.Key{GVK: kind.WithVersion(p.kind.GVK.Version)}, nil)
-	defer stop()
-	if claims.Ready(ctx) != nil {
-		return
-	}
-	if claim := claims.Cached(types.NamespacedName{Namespace: ref["namespace"], Name: ref["name"]}); claim != nil {
-		p.Events.Emit(claim, events...)
 	}
 }

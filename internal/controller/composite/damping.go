@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -136,7 +135,7 @@ func output(plan *compose.Plan, s spin.Subject, c apply.Change) uint64 {
 	switch {
 	case s.Part == spin.PartNames:
 		return apply.Hash(names)
-	case s.Part == partSecret:
+	case s.Part == spin.PartSecret:
 		return apply.Hash(fmt.Sprint(plan.ConnectionDetails))
 	case s.Part != spin.PartResource:
 		body = plan.Composite
@@ -177,8 +176,7 @@ func (p *pass) responsive() corev2.Condition {
 		p.Events.Emit(p.live, compose.Event{Warning: true, Reason: "SpinDetected", Message: e.Message})
 	}
 	for _, e := range absentFrom(episodes, m.episodes) {
-		what, _, _ := strings.Cut(e.Message, ": ")
-		p.Events.Emit(p.live, compose.Event{Reason: "SpinEnded", Message: "Ended: " + what})
+		p.Events.Emit(p.live, compose.Event{Reason: "SpinEnded", Message: spin.Ended(e.Message)})
 	}
 	if was, is := len(m.episodes) > 0, len(episodes) > 0; is && !was {
 		p.kind.metrics.Opens.Inc()

@@ -108,15 +108,3 @@ func (p *pass) failures() error {
 	}
 	return fatal
 }
-
-// eventFor returns the Warning that goes with a failed pass.
-func eventFor(err error) compose.Event {
-	e := compose.Event{Warning: true, Reason: compose.ReasonCompose, Message: err.Error()}
-	if _, ok := errors.AsType[publishError](err); ok {
-		e.Reason = reasonPublish
-	}
-	if denied, ok := errors.AsType[permissionError](err); ok {
-		e.Reason, e.Message = "RoleBasedAccessControl", denied.Error()
-	}
-	return e
-}

@@ -48,6 +48,7 @@ type Kind struct {
 type pair struct {
 	composition string
 	queue       *queue.Queue[*xr]
+	throttle    queue.Throttle
 	metrics     *pairMetrics
 	ctx         context.Context
 	stop        context.CancelFunc
@@ -146,7 +147,7 @@ func (k *Kind) release(name types.NamespacedName) {
 }
 
 func (k *Kind) startPair(composition string) *pair {
-	p := &pair{composition: composition, queue: queue.New[*xr]()}
+	p := &pair{composition: composition, queue: queue.New[*xr](), throttle: queue.NewThrottle(pairWrites, slowWrite)}
 	p.metrics = k.newPairMetrics(composition, p.queue.Len)
 	p.ctx, p.stop = context.WithCancel(k.ctx)
 	k.pairs[composition] = p

@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/stillplane/stillplane/internal/apply"
-	"github.com/stillplane/stillplane/internal/compose"
 )
 
 // The TTL policies, for --function-ttl and AnnotationFunctionTTL.
@@ -90,10 +89,6 @@ func (p *pass) audit() {
 			"To make that so from the start, annotate the Composition with %s: %s", AnnotationFunctionTTL, ttlAlways))
 	}
 	m.output = output
-}
-
-func (p *pass) warn(reason, message string) {
-	p.events = append(p.events, compose.Event{Warning: true, Reason: reason, Message: message})
 }
 
 // pace sets the alarms after a pass that succeeded.

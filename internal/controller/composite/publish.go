@@ -24,12 +24,6 @@ import (
 
 const reasonPublish = "PublishConnectionSecret"
 
-// The parts of an XR that only legacy XRs and mode Resources write.
-const (
-	partSecret spin.Part = "secret"
-	partSpec   spin.Part = "spec"
-)
-
 // A publishError is a failure to write the XR's connection Secret.
 type publishError struct{ error }
 
@@ -71,7 +65,7 @@ func (p *pass) patchComposite(ctx context.Context) error {
 		return nil
 	}
 	v := p.memory.spec.Judge(p.live, intent, apply.CompareMerge(p.live, intent))
-	w := p.newWrite(ctx, spin.Subject{Part: partSpec}, p.live)
+	w := p.newWrite(ctx, spin.Subject{Part: spin.PartSpec}, p.live)
 	if w.Changes, w.SameIntent = v.Changes, v.SameIntent; !v.Needed || p.review(w).Hold {
 		return nil
 	}
@@ -108,7 +102,7 @@ func (p *pass) publishSecret(ctx context.Context) error {
 	}
 
 	request := apply.Request{Intent: intent, Merge: true}
-	w := p.newWrite(ctx, spin.Subject{Part: partSecret}, intent)
+	w := p.newWrite(ctx, spin.Subject{Part: spin.PartSecret}, intent)
 	if live == nil {
 		// A Secret that we wrote before is being put back.
 		if p.history.Knows(w.Subject) {

@@ -23,8 +23,6 @@ const (
 	// that one follows another.
 	firstReword = 3 * time.Second
 	lastReword  = 96 * time.Second
-
-	maxRememberedEvents = 256
 )
 
 // A reporter remembers what the XR's owner has been told.
@@ -47,7 +45,10 @@ type reporter struct {
 // report writes the status, at most once, and emits events. It returns the
 // error that the pass ends with.
 func (p *pass) report(ctx context.Context, outcome error) error {
-	err := p.writeStatus(ctx, outcome)
+	var err error
+	if outcome != nil || !p.tooBusyToReport() {
+		err = p.writeStatus(ctx, outcome)
+	}
 	if err != nil && !errors.Is(err, errStale) && composed(outcome) {
 		// The pipeline's status was refused, and that has to be said somewhere.
 		outcome = composing(fmt.Errorf("cannot apply composite resource status: %w", err))
@@ -65,6 +66,14 @@ func (p *pass) report(ctx context.Context, outcome error) error {
 		return err
 	}
 	return outcome
+}
+
+// tooBusyToReport spares an API server that was slow to create a new XR's
+// resources the news that they are not ready yet. The follow-up pass, which those
+// creates have earned, writes the first status instead.
+func (p *pass) tooBusyToReport() bool {
+	isNew := !p.memory.reported && len(apply.Conditions(p.live)) == 0
+	return isNew && p.busy && p.followUp && len(p.awaited()) > 0 && p.plan.Ready().Status != corev1.ConditionTrue
 }
 
 // composed reports whether a pass got far enough for its plan to describe the XR.
@@ -254,34 +263,4 @@ func (p *pass) flush(ctx context.Context) bool {
 	m.rewordAt, m.basis = time.Time{}, p.basis()
 	p.Events.Emit(p.live, m.warning...)
 	return true
-}
-
-func (p *pass) clean(e compose.Event) compose.Event {
-	e.Message, e.ForClaim = p.redact(e.Message), p.redact(e.ForClaim)
-	return e
-}
-
-// emit tells only what is new. After a restart everything is, so the first pass
-// keeps quiet unless it had something to write.
-func (p *pass) emit(ctx context.Context, whole bool) {
-	m := &p.memory.reporter
-	quiet := !m.reported && p.writes.Load() == 0
-	before := m.told
-	if m.reported = true; whole || len(m.told) > maxRememberedEvents {
-		m.told = nil
-	}
-	var forClaim []compose.Event
-	for _, e := range p.events {
-		if e = p.clean(e); !before[e] && !m.told[e] && !quiet {
-			p.Events.Emit(p.live, e)
-			if e.ForClaim != "" {
-				forClaim = append(forClaim, compose.Event{Warning: e.Warning, Reason: e.Reason, Message: e.ForClaim})
-			}
-		}
-		if m.told == nil {
-			m.told = map[compose.Event]bool{}
-		}
-		m.told[e] = true
-	}
-	p.tellClaim(ctx, forClaim)
 }

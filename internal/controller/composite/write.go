@@ -4,22 +4,27 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/stillplane/stillplane/internal/apply"
-	"github.com/stillplane/stillplane/internal/compose"
-	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
-// parallelWrites is the most requests that one pass has in flight.
-const parallelWrites = 16
+const (
+	// parallelWrites is the most requests that one pass has in flight.
+	parallelWrites = 16
+
+	// All the passes of a pair have at most pairWrites for composed resources in
+	// flight, not counting those that have taken longer than slowWrite.
+	pairWrites = 32
+	slowWrite  = 250 * time.Millisecond
+)
 
 // write carries out the tasks. Refs are stored before anything is created, and
 // nothing is deleted until everything else has succeeded.
@@ -36,11 +41,10 @@ func (p *pass) write(ctx context.Context) error {
 			return composing(err)
 		}
 	}
-	inParallel(p.tasks, func(t *task) {
-		if t.request != nil || t.shed != nil {
-			t.err = p.send(ctx, t)
-		}
-	})
+	began := time.Now()
+	sending := slices.DeleteFunc(slices.Clone(p.tasks), func(t *task) bool { return t.request == nil && t.shed == nil })
+	inParallel(sending, func(t *task) { t.err = p.pair.throttle.Do(ctx, func() error { return p.send(ctx, t) }) })
+	p.created, p.busy = creating, creating && time.Since(began) > slowWrite
 	for _, t := range p.tasks {
 		p.absorb(t)
 	}
@@ -122,66 +126,6 @@ func (p *pass) confirm(ctx context.Context) error {
 		return errStale
 	}
 	p.confirmed = true
-	return nil
-}
-
-// refs lists the desired resources, and those others that are to stay listed.
-func (p *pass) refs(others ...[]found) []compose.Ref {
-	var refs []compose.Ref
-	listed := map[compose.Identity]bool{}
-	add := func(r compose.Ref) {
-		if !listed[r.Identity()] {
-			listed[r.Identity()], refs = true, append(refs, r)
-		}
-	}
-	for _, t := range p.tasks {
-		// A ref that cannot be read would fail every later pass, even once the
-		// Composition is put right. So none is added, but none is dropped either.
-		switch id, observed := t.ref.Identity(), p.observed.byName[t.Name]; {
-		case t.informer != nil && !t.withheld:
-			add(t.ref)
-		case p.observed.referred[id]:
-			add(p.observed.refs[slices.IndexFunc(p.observed.refs, func(r compose.Ref) bool { return r.Identity() == id })])
-		case p.plan.Merge && observed != nil:
-			add(compose.RefTo(observed))
-		case p.plan.Merge:
-			// Anonymous templates find their objects by position.
-			refs = append(refs, compose.Ref{APIVersion: t.ref.APIVersion, Kind: t.ref.Kind, Namespace: p.name.Namespace})
-		}
-	}
-	for _, f := range slices.Concat(others...) {
-		add(compose.RefTo(f.object))
-	}
-	if !p.plan.Merge {
-		compose.SortRefs(refs)
-	}
-	return refs
-}
-
-func (p *pass) storeRefs(ctx context.Context, refs []compose.Ref, creating bool) error {
-	if slices.Equal(refs, p.kind.layout.Refs(p.live)) {
-		p.memory.refs = refs
-		return nil
-	}
-	intent := apply.Skeleton(p.live)
-	if err := p.kind.layout.SetRefs(intent, refs); err != nil {
-		return fmt.Errorf("cannot set resourceRefs: %w", err)
-	}
-	w := spin.Write{Subject: spin.Subject{Part: spin.PartRefs}, Object: p.live, SameIntent: slices.Equal(refs, p.memory.refs)}
-	if w.SameIntent {
-		w.Changes = apply.Compare(p.live, intent, apply.ManagerComposite).Changes
-		if !creating && p.review(w).Hold {
-			return nil
-		}
-	}
-	request := apply.Request{Intent: intent, Manager: apply.ManagerComposite, UID: p.live.GetUID(), ResourceVersion: p.live.GetResourceVersion()}
-	if err := p.applyXR(ctx, request, nil); err != nil {
-		return fmt.Errorf("cannot store resourceRefs: %w", err)
-	}
-	if w.SameIntent {
-		p.history.Wrote(w, nil)
-	}
-	p.memory.refs, p.followUp = refs, true
 	return nil
 }
 

@@ -17,10 +17,10 @@ import (
 
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
-	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/events"
 	"github.com/stillplane/stillplane/internal/operate"
 	"github.com/stillplane/stillplane/internal/queue"
+	"github.com/stillplane/stillplane/internal/redact"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
@@ -41,7 +41,7 @@ type attempt struct {
 
 	// deps wake nothing, as an Operation does not follow what it has read.
 	deps      *watch.Subscriber
-	secrets   composite.Secrets
+	secrets   redact.Secrets
 	confirmed bool
 }
 

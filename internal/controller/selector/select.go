@@ -33,8 +33,6 @@ const (
 	reasonSelection = "CompositionSelection"
 )
 
-const indexByComposition = "composition"
-
 // A TooSoonError is one that another controller is about to put right. It is
 // worth reporting only if it lasts.
 type TooSoonError string
@@ -100,37 +98,6 @@ func merge(into, patch map[string]any) {
 			into[key] = v
 		}
 	}
-}
-
-// A Catalog finds Compositions and revisions in the manager's cache.
-type Catalog struct {
-	Cache client.Reader
-	// Live tells whether the cache is behind.
-	Live client.Reader
-
-	// DeletionPolicies is set if a Composition's deletionPolicy is honoured.
-	DeletionPolicies bool
-}
-
-// NewCatalog indexes the cache, which must not have started.
-func NewCatalog(ctx context.Context, cache client.Reader, indexer client.FieldIndexer) (Catalog, error) {
-	err := indexer.IndexField(ctx, &v1.CompositionRevision{}, indexByComposition, func(o client.Object) []string {
-		return []string{o.GetLabels()[xpv1.LabelCompositionName]}
-	})
-	if err != nil {
-		return Catalog{}, fmt.Errorf("cannot index CompositionRevisions: %w", err)
-	}
-	return Catalog{Cache: cache}, nil
-}
-
-// Select works out an XR's selection. With an error it returns as much as could
-// be settled.
-func (c Catalog) Select(ctx context.Context, xrd *xpv1.CompositeResourceDefinition, xr *unstructured.Unstructured) (*Selection, error) {
-	ch := &chooser{Catalog: c, Selection: &Selection{Deletion: compose.Background}, xrd: xrd, xr: xr, layout: LayoutOf(xrd)}
-	if meta.WasDeleted(xr) {
-		return ch.Selection, ch.deleted(ctx)
-	}
-	return ch.Selection, ch.choose(ctx)
 }
 
 func (ch *chooser) choose(ctx context.Context) error {

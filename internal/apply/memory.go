@@ -1,0 +1,59 @@
+package apply
+
+import (
+	"slices"
+
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// A Memory is what the last apply to an object taught us. The zero value
+// knows nothing.
+type Memory struct {
+	uid    types.UID
+	intent uint64
+
+	// residue is how the server's answer still differed from the intent:
+	// nulls, defaults, normalised values, the work of webhooks.
+	residue Diff
+}
+
+// A Verdict says whether an apply is needed, and what it would change.
+type Verdict struct {
+	Needed bool
+
+	// Changes leave out what the last apply could not change either. A needed
+	// apply may have none, if only the ownership of fields is wrong.
+	Changes []Change
+
+	// SameIntent is set if the object was last found or made to match this very
+	// intent, so that every change is a repair.
+	SameIntent bool
+}
+
+// Judge decides on an apply of the intent, whose Diff from live is d.
+func (m *Memory) Judge(live, intent *unstructured.Unstructured, d Diff) Verdict {
+	digest := Hash(intent.Object)
+	if len(d.Changes) == 0 && d.Misowned == 0 {
+		*m = Memory{uid: live.GetUID(), intent: digest}
+		return Verdict{}
+	}
+	if m.uid != live.GetUID() {
+		return Verdict{Needed: true, Changes: d.Changes}
+	}
+	v := Verdict{Changes: Without(d.Changes, m.residue.Changes), SameIntent: m.intent == digest}
+	v.Needed = !v.SameIntent || len(v.Changes) > 0 || d.Misowned > m.residue.Misowned
+	return v
+}
+
+// Learn takes in the server's answer to an apply, and its Diff from the intent.
+func (m *Memory) Learn(result, intent *unstructured.Unstructured, d Diff) {
+	*m = Memory{uid: result.GetUID(), intent: Hash(intent.Object), residue: d}
+}
+
+// Without returns the changes that do not also stand, with the same values, in other.
+func Without(changes, other []Change) []Change {
+	return slices.DeleteFunc(slices.Clone(changes), func(c Change) bool {
+		return slices.ContainsFunc(other, func(o Change) bool { return o.Path == c.Path && o.Want == c.Want && o.Have == c.Have })
+	})
+}
