@@ -11,11 +11,17 @@ import (
 	"strconv"
 	"testing"
 
+	rbacv1 "k8s.io/api/rbac/v1"
+
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
 // A side is one of the binaries that are compared.
-type side struct{ name, binary, crds string }
+type side struct {
+	name, binary, crds string
+	// rules are what its chart grants it and Crossplane v2's does not.
+	rules []rbacv1.PolicyRule
+}
 
 const (
 	ours     = "stillplane"
@@ -25,7 +31,7 @@ const (
 var (
 	stillplane side
 	runs       = 1
-	measured   = samples{}
+	measured   samples
 )
 
 func TestMain(m *testing.M) {
@@ -44,7 +50,8 @@ func measure(m *testing.M) error {
 	defer func() { _ = os.RemoveAll(dir) }()
 
 	stillplane = side{name: ours, binary: os.Getenv("STILLPLANE_BINARY"), crds: os.Getenv("CRDS_PATH")}
-	if stillplane.binary == "" && flag.Lookup("test.bench").Value.String() != "" {
+	benchmarking := flag.Lookup("test.bench").Value.String() != ""
+	if stillplane.binary == "" && benchmarking {
 		if stillplane.binary, err = h.Build(context.Background(), dir); err != nil {
 			return err
 		}
@@ -54,6 +61,11 @@ func measure(m *testing.M) error {
 	}
 	if runs, err = strconv.Atoi(cmp.Or(os.Getenv("RUNS"), strconv.Itoa(runs))); err != nil || runs < 1 {
 		return fmt.Errorf("RUNS is %q, and must be a number of at least 1", os.Getenv("RUNS"))
+	}
+	if benchmarking {
+		if measured, err = load(os.Getenv("SAMPLES")); err != nil {
+			return err
+		}
 	}
 	code := m.Run()
 	if err := publish(measured); err != nil {

@@ -22,7 +22,7 @@ func BenchmarkFleet(b *testing.B) {
 		w.report("Idle", w.idle(*idleFor))
 		w.report("Drift-among-200", w.driftAmong(w.main))
 		m := w.restart(func() {})
-		w.report("Restart", figures{"writes": float64(len(m.Writes()))})
+		w.report("Restart", figures{"writes": float64(len(m.Writes())), "peak-MiB": w.peakMiB()})
 	})
 }
 
@@ -63,7 +63,7 @@ func (w *bench) create(n int, compositions ...string) figures {
 	return figures{
 		"s":         took.Seconds(),
 		"cpu-s":     w.cpuSeconds() - cpu,
-		"MiB":       w.residentMiB(),
+		"peak-MiB":  w.peakMiB(),
 		"writes/XR": float64(len(m.Writes())) / float64(n),
 		"calls/XR":  float64(m.Calls()) / float64(n),
 	}
@@ -118,6 +118,7 @@ func (w *bench) restart(meanwhile func()) *h.Meter {
 		}
 		return nil
 	})
+	w.profile("restart-heap", "heap")()
 	w.settle()
 	return m
 }
@@ -144,6 +145,6 @@ func (w *bench) editAcrossRestart() figures {
 	})
 	return figures{
 		"early-edit-ms": ms(synced, earlyDone(h.Patience)), "late-edit-ms": ms(sent, lateDone(h.Patience)),
-		"writes": float64(len(m.Writes())), "MiB": w.residentMiB(),
+		"writes": float64(len(m.Writes())), "peak-MiB": w.peakMiB(),
 	}
 }

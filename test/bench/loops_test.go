@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	rbacv1 "k8s.io/api/rbac/v1"
+
 	h "github.com/stillplane/stillplane/test/harness"
 )
 
@@ -80,7 +82,8 @@ func BenchmarkNull(b *testing.B) {
 
 // BenchmarkLegacy is compared with Crossplane v1, as v2 refuses the Composition.
 func BenchmarkLegacy(b *testing.B) {
-	compareWith(b, side{name: upstream, binary: os.Getenv("UPSTREAM_V1")}, func(w *bench) {
+	stores := rbacv1.PolicyRule{APIGroups: []string{"secrets.crossplane.io"}, Resources: []string{"*"}, Verbs: []string{"*"}}
+	compareWith(b, side{name: upstream, binary: os.Getenv("UPSTREAM_V1"), rules: []rbacv1.PolicyRule{stores}}, func(w *bench) {
 		widgets, configs := w.Own("Widget", h.Cluster).Install(), w.Own("ProviderConfig", h.Cluster).Install()
 		xrs, claims := w.ClaimXRD("XApp", "App", h.XRSchema)
 		w.CompositionOf("main", xrs, "mode: Resources, resources: [{name: contested, %s}, {name: config, %s}]",

@@ -11,27 +11,6 @@ import (
 	"testing"
 )
 
-// A figure is one quantity of one workload.
-type figure struct{ workload, unit string }
-
-// samples holds what each run measured, by figure and side.
-type samples map[figure]map[string][]float64
-
-func (s samples) add(f figure, side string, v float64) {
-	if s[f] == nil {
-		s[f] = map[string][]float64{}
-	}
-	s[f][side] = append(s[f][side], v)
-}
-
-// median is NaN for what was not measured.
-func (s samples) median(f figure, side string) float64 {
-	if len(s[f][side]) == 0 {
-		return math.NaN()
-	}
-	return median(s[f][side])
-}
-
 // publish prints the table, and draws the chart in the file $CHART.
 func publish(s samples) error {
 	if len(s) == 0 {

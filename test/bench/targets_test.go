@@ -110,10 +110,12 @@ func rows() []row {
 		}
 		title = "Scale, " + number(n)
 		add(name, "s", "time, s", linear("", "s"))
-		add(name, "MiB", "memory when created, MiB", linear("", "MiB"))
+		add(name, "peak-MiB", "most memory until created, MiB", linear("", "peak-MiB"))
 		add(name+"-idle", "MiB", "memory when idle, MiB", half)
 		add(name+"-idle", "requests", "requests when idle", none)
+		add(name+"-idle", "calls", "calls when idle", none)
 		add(name+"-drift", "ms", "drift, ms", timesOurs("as among 200", 1, figure{"Drift-among-200", "ms"}))
+		add(name+"-restart", "peak-MiB", "most memory in a restart, MiB", linear("-restart", "peak-MiB"))
 		add(name+"-restart", "early-edit-ms", "edit before a restart, ms", inSecond)
 		add(name+"-restart", "late-edit-ms", "edit during a restart, ms", inSecond)
 	}

@@ -28,7 +28,7 @@ type bench struct {
 
 func newBench(b *testing.B, s side) *bench {
 	b.Helper()
-	suite := &h.Suite{Direct: true, NoWebhooks: true, Throwaway: true, Binary: s.binary}
+	suite := &h.Suite{Direct: true, NoWebhooks: true, Throwaway: true, Binary: s.binary, Rules: s.rules}
 	if s.crds != "" {
 		suite.Environ = []string{"CRDS_PATH=" + s.crds}
 	}
@@ -146,7 +146,11 @@ type figures map[string]float64
 
 func (w *bench) report(workload string, fs figures) {
 	for unit, v := range fs {
+		if math.IsNaN(v) {
+			continue
+		}
 		measured.add(figure{workload, unit}, w.side, v)
+		w.Must(save(os.Getenv("SAMPLES"), figure{workload, unit}, w.side, v))
 		w.b.ReportMetric(v, workload+"-"+unit)
 	}
 }
@@ -175,6 +179,17 @@ func (w *bench) cpuSeconds() float64 { return w.Metrics().Sum("process_cpu_secon
 
 func (w *bench) residentMiB() float64 {
 	return w.Metrics().Sum("process_resident_memory_bytes") / (1 << 20)
+}
+
+// peakMiB is the most that was ever resident. It is NaN on systems but Linux.
+func (w *bench) peakMiB() float64 {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", w.Core().PID()))
+	_, rest, _ := strings.Cut(string(status), "VmHWM:")
+	var kib float64
+	if _, err := fmt.Sscan(rest, &kib); err != nil {
+		return math.NaN()
+	}
+	return kib / (1 << 10)
 }
 
 // profile saves one of core's profiles in the directory $PROFILES, if that is
