@@ -224,22 +224,76 @@ func TestWorkDoesNotPileUpBehindAFunction(t *testing.T) {
 				begun++
 				most = max(most, begun-finished)
 				mu.Unlock()
-				time.Sleep(time.Millisecond) // It reads what it will send.
+				_ = slot.Call(t.Context(), "earlier", func() { time.Sleep(time.Millisecond) })
 				_ = slot.Call(t.Context(), "shared", func() { time.Sleep(time.Duration(item*37%100) * 10 * time.Millisecond) })
 				mu.Lock()
 				finished++
 				mu.Unlock()
 			})
 		}
-		// The function's share of the slots would need some 75 s.
-		time.Sleep(100 * time.Second)
+		// A queue starts a few before it has learnt which functions its work calls.
+		time.Sleep(20 * time.Second)
+		mu.Lock()
+		most = 0
+		mu.Unlock()
+
+		// The function's share of the slots would need some 75 s in all.
+		time.Sleep(80 * time.Second)
 		mu.Lock()
 		defer mu.Unlock()
-		// A queue may start a few before it learns that the function is busy.
-		if most > 3*lanes || finished != lanes*items {
-			t.Errorf("%d items were under way at once, want at most %d; %d of %d finished", most, 3*lanes, finished, lanes*items)
+		if most > slots+lanes || finished != lanes*items {
+			t.Errorf("%d items were under way at once, want at most %d; %d of %d finished", most, slots+lanes, finished, lanes*items)
 		}
 	})
+}
+
+func TestALineForAFunctionHoldsUpOnlyWorkThatWillJoinIt(t *testing.T) {
+	for name, c := range map[string]struct{ later string }{
+		"after work that called it and then hung": {later: "busy"},
+		"once the queue no longer calls it":       {later: "idle"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				s := NewScheduler(60)
+				call := func(slot *Slot, function string) {
+					_ = slot.Call(t.Context(), function, func() { wait(t, time.Second) })
+				}
+				for range 100 {
+					start(t, s, 1000, func(_ int, slot *Slot) { call(slot, "busy") })
+				}
+				synctest.Wait()
+				var begun atomic.Int64
+				q := start(t, s, 1, func(item int, slot *Slot) {
+					switch {
+					case item == 0:
+						call(slot, "busy")
+					case item == 1:
+						call(slot, c.later)
+					case c.later == "busy":
+						call(slot, "busy")
+						fallthrough
+					default:
+						begun.Add(1)
+						<-t.Context().Done()
+					}
+				})
+				for item := range 4 {
+					time.Sleep(time.Minute)
+					q.Add(item+1, Normal)
+				}
+				if time.Sleep(time.Minute); begun.Load() != 3 {
+					t.Errorf("%d of 3 items got as far as hanging", begun.Load())
+				}
+			})
+		})
+	}
+}
+
+func wait(t *testing.T, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-t.Context().Done():
+	}
 }
 
 func TestRandomWorkKeepsUnderTheCeilingAndReturnsEverySlot(t *testing.T) {

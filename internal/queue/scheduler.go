@@ -26,10 +26,11 @@ type Scheduler struct {
 
 // A lane is one queue's standing with the scheduler.
 type lane struct {
-	// calling counts those of the held slots that wait on a function.
-	held, calling, parked int
-	// bottleneck is the function for which the queue's work last had to park.
-	bottleneck string
+	held, parked int
+	// route are the functions that the queue's work is known to call, and newest
+	// the work that it last began, until that ends.
+	route  []string
+	newest *Slot
 	// pressed is set while the queue holds work whose priority is above Low.
 	pressed atomic.Bool
 }
@@ -40,6 +41,8 @@ type Slot struct {
 	lane      *lane
 	priority  Priority
 	held      bool
+	// called are the functions that the work has got as far as.
+	called []string
 }
 
 // pressing work is above Low, or stands in the way of some that is.
@@ -62,9 +65,13 @@ func NewScheduler(slots int) *Scheduler {
 func (sl *Slot) Call(ctx context.Context, function string, call func()) error {
 	s := sl.scheduler
 	s.mu.Lock()
+	sl.called = append(sl.called, function)
+	if !slices.Contains(sl.lane.route, function) {
+		sl.lane.route = append(sl.lane.route, function)
+	}
 	admitted := s.calls[function] <= greed*s.free
 	if admitted {
-		sl.call(function, +1)
+		count(s.calls, function, +1)
 		s.grant()
 	}
 	s.mu.Unlock()
@@ -76,20 +83,15 @@ func (sl *Slot) Call(ctx context.Context, function string, call func()) error {
 	defer func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		sl.call(function, -1)
+		count(s.calls, function, -1)
 		s.grant()
 	}()
 	call()
 	return nil
 }
 
-func (sl *Slot) call(function string, by int) {
-	sl.lane.calling += by
-	count(sl.scheduler.calls, function, by)
-}
-
 func (sl *Slot) park(function string, by int) {
-	sl.lane.parked, sl.lane.bottleneck = sl.lane.parked+by, function
+	sl.lane.parked += by
 	count(sl.scheduler.parked, function, by)
 }
 
@@ -129,6 +131,14 @@ func (sl *Slot) await(ctx context.Context, function string) error {
 func (sl *Slot) release() {
 	sl.scheduler.mu.Lock()
 	defer sl.scheduler.mu.Unlock()
+	l := sl.lane
+	if l.newest == sl {
+		l.newest = nil
+	}
+	// An edit may have taken a function out of the pipeline.
+	if len(sl.called) > 0 {
+		l.route = sl.called
+	}
 	sl.put()
 	sl.scheduler.grant()
 }
@@ -149,8 +159,9 @@ func (s *Scheduler) dismiss(w *waiter) {
 }
 
 // grant serves the lane that holds least, and among equals the longest waiting.
-// On most turns pressing work goes first, or an edit made during a restart would
-// wait for a round of every other pair's start-up work.
+// Pressing work goes first, or an edit made during a restart would wait for a
+// round of every other pair's start-up work. Some turns go by waiting time alone,
+// or a lane with one hung slot would lose to the others for ever.
 func (s *Scheduler) grant() {
 	for s.free > 0 {
 		var next *waiter
@@ -168,14 +179,19 @@ func (s *Scheduler) grant() {
 		next.slot.held = true
 		next.slot.lane.held++
 		if next.function != "" {
-			next.slot.call(next.function, +1)
+			count(s.calls, next.function, +1)
+		} else {
+			next.slot.lane.newest = next.slot
 		}
 		close(next.granted)
 	}
 }
 
 func (s *Scheduler) outranks(a, b *Slot) bool {
-	if pressing := a.pressing(); s.turns%fairTurn != 0 && pressing != b.pressing() {
+	if s.turns%fairTurn == 0 {
+		return false
+	}
+	if pressing := a.pressing(); pressing != b.pressing() {
 		return pressing
 	}
 	return a.lane.held < b.lane.held
@@ -186,9 +202,12 @@ func (s *Scheduler) eligible(w *waiter) bool {
 		return s.calls[w.function] < greed*s.free
 	}
 	// Work that parks holds all it has read, and no slot, so only this bounds its
-	// memory. While its function has a line, a queue sends one at a time to join it.
+	// memory. While a function has a line, a queue sends one at a time to join it.
 	l := w.slot.lane
-	if l.parked > 0 || s.parked[l.bottleneck] > 0 && l.held > l.calling {
+	lineAhead := func(function string) bool {
+		return s.parked[function] > 0 && !slices.Contains(l.newest.called, function)
+	}
+	if l.parked > 0 || l.newest != nil && slices.ContainsFunc(l.route, lineAhead) {
 		return false
 	}
 	return l.held < greed*s.free
