@@ -1,5 +1,5 @@
-// Package apply writes one object with server-side apply, unless it can tell
-// that the write would change nothing.
+// Package apply writes one object by server-side apply or merge patch, unless it
+// can tell that the write would change nothing.
 package apply
 
 import (
@@ -166,31 +166,4 @@ func MergePatch(ctx context.Context, c dynamic.ResourceInterface, live *unstruct
 		return nil, fmt.Errorf("cannot encode the patch: %w", err)
 	}
 	return c.Patch(ctx, live.GetName(), types.MergePatchType, data, metav1.PatchOptions{FieldManager: ManagerCore})
-}
-
-// ShedCoOwner returns a merge patch that drops an entry of managedFields which
-// would otherwise keep alive, for ever, the fields that we stop applying. That
-// is core's own entry on an object it has not applied yet (mode Resources wrote
-// it), or the one the server invents for an object with no managedFields. The
-// patch is nil if there is no such entry.
-func ShedCoOwner(live *unstructured.Unstructured, manager string) map[string]any {
-	entries := managedFields(live)
-	named := func(name string) func(any) bool {
-		return func(e any) bool {
-			entry, _ := e.(map[string]any)
-			return text(entry, "manager") == name && text(entry, "subresource") == ""
-		}
-	}
-	stale := named(ManagerCore)
-	if slices.ContainsFunc(entries, named(manager)) {
-		stale = named("before-first-apply")
-	}
-	if !slices.ContainsFunc(entries, stale) {
-		return nil
-	}
-	rest := slices.DeleteFunc(slices.Clone(entries), stale)
-	if len(rest) == 0 {
-		rest = []any{map[string]any{}} // An empty list would mean "leave as it is".
-	}
-	return map[string]any{"metadata": map[string]any{"managedFields": rest}}
 }

@@ -22,6 +22,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/stillplane/stillplane/internal/apply"
 )
 
 const (
@@ -128,7 +130,7 @@ func (m Migrator) sweep(ctx context.Context, crd *definition, version string, le
 		head.SetGroupVersionKind(o.GroupVersionKind())
 		writes.Go(func() error {
 			// An error that is no Status is about the kind, and the object may exist.
-			if err := m.rewrite(writeCtx, head, leaving, all); err != nil && (!apierrors.IsNotFound(err) || apierrors.IsUnexpectedServerError(err)) {
+			if err := m.rewrite(writeCtx, head, leaving, all); err != nil && !apply.Absent(err) {
 				return fmt.Errorf("cannot migrate %s %q: %w", o.GetKind(), Name(o), err)
 			}
 			return nil

@@ -35,10 +35,6 @@ func Shorten(message string) string {
 // alone would fall behind the controllers.
 const senders = 8
 
-// remembered is how many recent events a repeat can be counted against: as many
-// for all the senders as client-go would keep for each.
-const remembered = 4096
-
 // A Recorder emits events in the background.
 type Recorder struct {
 	// Each object keeps to one sender, so its events stay in order.
@@ -50,6 +46,7 @@ type Recorder struct {
 // emits nothing into the default namespace, where those of cluster-scoped
 // objects go.
 func NewRecorder(ctx context.Context, cfg *rest.Config, scheme *runtime.Scheme, restricted bool) (*Recorder, error) {
+	// Protobuf is cheaper, but a dry run asks for JSON so as to read the events.
 	cfg = rest.CopyConfig(cfg)
 	cfg.ContentType = cmp.Or(cfg.ContentType, runtime.ContentTypeProtobuf)
 	core, err := typedcorev1.NewForConfig(cfg)
@@ -60,8 +57,7 @@ func NewRecorder(ctx context.Context, cfg *rest.Config, scheme *runtime.Scheme, 
 	for range senders {
 		// Each reason has its own allowance, lest a chatty function silence the rest.
 		b := record.NewBroadcaster(record.WithContext(ctx), record.WithCorrelatorOptions(record.CorrelatorOptions{
-			LRUCacheSize: remembered / senders,
-			SpamKeyFunc:  func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Type + e.Reason },
+			SpamKeyFunc: func(e *corev1.Event) string { return string(e.InvolvedObject.UID) + e.Type + e.Reason },
 		}))
 		b.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: core.Events("")})
 		r.senders = append(r.senders, b.NewRecorder(scheme, corev1.EventSource{Component: "crossplane"}))

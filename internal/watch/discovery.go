@@ -3,6 +3,7 @@ package watch
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -66,12 +67,8 @@ func (h *Hub) discover(ctx context.Context, gvk schema.GroupVersionKind) (Mappin
 }
 
 func (h *Hub) lookup(ctx context.Context, gvk schema.GroupVersionKind) (Mapping, bool, error) {
-	path := []string{"apis", gvk.Group, gvk.Version}
-	if gvk.Group == "" {
-		path = []string{"api", gvk.Version}
-	}
 	var list metav1.APIResourceList
-	if err := h.getDiscovery(ctx, &list, path...); err != nil {
+	if err := h.getDiscovery(ctx, &list, PathOf(gvk.GroupVersion())); err != nil {
 		return Mapping{}, false, err
 	}
 	for _, r := range list.APIResources {
@@ -90,4 +87,12 @@ func (h *Hub) getDiscovery(ctx context.Context, into runtime.Object, path ...str
 		return fmt.Errorf("cannot discover /%s: %w", strings.Join(path, "/"), err)
 	}
 	return nil
+}
+
+// PathOf returns where the API server serves a group version.
+func PathOf(gv schema.GroupVersion) string {
+	if gv.Group == "" {
+		return path.Join("api", gv.Version)
+	}
+	return path.Join("apis", gv.Group, gv.Version)
 }

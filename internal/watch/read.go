@@ -6,10 +6,11 @@ import (
 	"fmt"
 	"slices"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/stillplane/stillplane/internal/apply"
 )
 
 // maxGets is the most bodies fetched one by one; for more, one list is cheaper.
@@ -67,8 +68,7 @@ func (inf *Informer) Live(ctx context.Context, name types.NamespacedName) (*unst
 		inf.Record(o)
 		return o, nil
 	}
-	// A bare 404 says that the version is not served, and nothing of the object.
-	if !apierrors.IsNotFound(err) || apierrors.IsUnexpectedServerError(err) {
+	if !apply.Absent(err) {
 		return nil, fmt.Errorf("cannot get %s %q: %w", inf.key.GVK.Kind, name.Name, err)
 	}
 

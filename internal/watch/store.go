@@ -252,7 +252,8 @@ func (inf *Informer) matches(sel selection, name types.NamespacedName, l labels.
 	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(l)
 }
 
-// send decodes nothing for an event that is only the echo of a write.
+// send decodes nothing for an event that nobody is to hear, such as the echo of
+// a subscriber's own write.
 func (inf *Informer) send(d delivery) {
 	audience := d.listeners
 	for _, s := range d.subscribers {

@@ -83,10 +83,7 @@ func newEncoded(data []byte) (*encoded, error) {
 }
 
 func (h *Hub) collection(r schema.GroupVersionResource, namespace string, o metav1.ListOptions) *rest.Request {
-	path := []string{"apis", r.Group, r.Version}
-	if r.Group == "" {
-		path = []string{"api", r.Version}
-	}
+	path := []string{PathOf(r.GroupVersion())}
 	if namespace != "" {
 		path = append(path, "namespaces", namespace)
 	}

@@ -20,9 +20,10 @@ import (
 
 var encoders = sync.Pool{New: func() any { return new(encoder) }}
 
-// encodeRequest lends use a request's deterministic encoding. The protobuf
-// library walks a Struct by reflection, which would take a fifth of core's CPU,
-// so the observed and desired states are written here and the rest is left to it.
+// encodeRequest passes a request's deterministic encoding to use, which must not
+// keep it. The protobuf library walks a Struct by reflection, which would take a
+// fifth of core's CPU, so the observed and desired states are written here and
+// the rest is left to it.
 func encodeRequest(req *fnv1.RunFunctionRequest, use func([]byte)) error {
 	e, _ := encoders.Get().(*encoder)
 	defer encoders.Put(e)
@@ -51,8 +52,9 @@ func (c requestCodec) Marshal(v any) (mem.BufferSlice, error) {
 	if !ok {
 		return c.CodecV2.Marshal(v)
 	}
+	// gRPC's own pool would take, and clear, a whole MiB for anything over 32 KiB.
 	var out mem.BufferSlice
-	err := encodeRequest(req, func(data []byte) { out = mem.BufferSlice{mem.Copy(data, mem.DefaultBufferPool())} })
+	err := encodeRequest(req, func(data []byte) { out = mem.BufferSlice{mem.SliceBuffer(slices.Clone(data))} })
 	return out, err
 }
 
@@ -65,7 +67,7 @@ type encoder struct {
 
 func (e *encoder) message(m proto.Message) {
 	// A failure may return no buffer, and nested has yet to write its lengths there.
-	if buf, err := (proto.MarshalOptions{Deterministic: true}).MarshalAppend(e.buf, m); err != nil {
+	if buf, err := canonical.MarshalAppend(e.buf, m); err != nil {
 		e.err = err
 	} else {
 		e.buf = buf

@@ -22,7 +22,7 @@ func BenchmarkFleet(b *testing.B) {
 		w.report("Idle", w.idle(*idleFor))
 		w.report("Drift-among-200", w.driftAmong(w.main))
 		m := w.restart(func() {})
-		w.report("Restart", figures{"writes": float64(len(m.Writes())), "peak-MiB": w.peakMiB()})
+		w.report("Restart", figures{"writes": float64(len(m.Writes()))})
 	})
 }
 

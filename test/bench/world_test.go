@@ -5,10 +5,6 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
-	"slices"
-	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -66,79 +62,11 @@ func spec(composition string, count int) string {
 	return fmt.Sprintf("spec: {count: %d, crossplane: {compositionRef: {name: %s}}}", count, composition)
 }
 
-// A sighting gives the time at which something happened. It waits for that as
-// long as it is told, and then gives the zero time.
-type sighting func(limit time.Duration) time.Time
-
-// arrival watches for the nth object that matches, so that no polling interval
-// is added to a timing.
-func (w *bench) arrival(k h.Kind, n int, match func(h.Object) bool) sighting {
-	w.b.Helper()
-	seen, done := map[string]bool{}, make(chan time.Time, 1)
-	var once sync.Once
-	stop := k.OnChange(func(o h.Object) {
-		if match(o) {
-			seen[o.UID()] = true
-		}
-		if len(seen) == n {
-			once.Do(func() { done <- time.Now() })
-		}
-	})
-	return sightingOf(done, stop)
-}
-
-// nextCall watches for a call to the function.
-func (w *bench) nextCall() sighting {
-	done := make(chan time.Time, 1)
-	called := sync.OnceFunc(func() { done <- time.Now() })
-	w.fn.Set(func(c *h.Call) {
-		called()
-		w.compose(c)
-	})
-	return sightingOf(done, func() { w.fn.Set(w.compose) })
-}
-
-func sightingOf(done <-chan time.Time, stop func()) sighting {
-	return func(limit time.Duration) time.Time {
-		defer stop()
-		select {
-		case at := <-done:
-			return at
-		case <-time.After(limit):
-			return time.Time{}
-		}
-	}
-}
-
-// must is for a sighting without which the workload makes no sense.
-func (w *bench) must(s sighting, limit time.Duration) time.Time {
-	w.b.Helper()
-	at := s(limit)
-	if at.IsZero() {
-		w.b.Fatalf("what the workload waits for did not happen in %s", limit)
-	}
-	return at
-}
-
-// never is the time taken by what did not happen.
-var never = math.Inf(1)
-
-func ms(from, to time.Time) float64 {
-	if to.IsZero() {
-		return never
-	}
-	return to.Sub(from).Seconds() * 1000
-}
-
 func oneIf(b bool) float64 {
 	if b {
 		return 1
 	}
 	return 0
-}
-
-func readyWithPrefix(prefix string) func(h.Object) bool {
-	return func(xr h.Object) bool { return strings.HasPrefix(xr.Name(), prefix) && xr.Is(h.Ready) }
 }
 
 // figures maps units to what one run of a workload measured.
@@ -168,46 +96,4 @@ func (w *bench) repeat(workload string, try func(i int) figures) {
 		medians[unit] = median(all)
 	}
 	w.report(workload, medians)
-}
-
-func median(all []float64) float64 {
-	s := slices.Sorted(slices.Values(all))
-	return (s[(len(s)-1)/2] + s[len(s)/2]) / 2
-}
-
-func (w *bench) cpuSeconds() float64 { return w.Metrics().Sum("process_cpu_seconds_total") }
-
-func (w *bench) residentMiB() float64 {
-	return w.Metrics().Sum("process_resident_memory_bytes") / (1 << 20)
-}
-
-// peakMiB is the most that was ever resident. It is NaN on systems but Linux.
-func (w *bench) peakMiB() float64 {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", w.Core().PID()))
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
-	var kib float64
-	if _, err := fmt.Sscan(rest, &kib); err != nil {
-		return math.NaN()
-	}
-	return kib / (1 << 10)
-}
-
-// profile saves one of core's profiles in the directory $PROFILES, if that is
-// set. The function that it returns waits until that is done.
-func (w *bench) profile(file, name string) (wait func()) {
-	dir := os.Getenv("PROFILES")
-	if dir == "" {
-		return func() {}
-	}
-	var saving sync.WaitGroup
-	saving.Go(func() {
-		data, err := w.Profile(name)
-		if err == nil {
-			err = os.WriteFile(filepath.Join(dir, w.side+"-"+file+".pprof"), data, 0o600)
-		}
-		if err != nil {
-			w.b.Error(err)
-		}
-	})
-	return saving.Wait
 }

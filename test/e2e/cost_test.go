@@ -2,7 +2,7 @@ package e2e
 
 import (
 	"fmt"
-	"sync/atomic"
+	"sync"
 	"testing"
 	"time"
 
@@ -132,14 +132,16 @@ func TestCreateAndRestartCost(t *testing.T) {
 	w.AtMost(0, m.Writes())
 }
 
-func TestSlowCreatesPutOffTheFirstStatusUntilTheNextPass(t *testing.T) {
+func TestSlowCreatesPutOffAFirstStatusOfConditionsAlone(t *testing.T) {
 	w := parallel(t)
-	var reportedEarly atomic.Bool
+	var hadStatus sync.Map
 	w.pipeline(func(c *h.Call) {
 		if c.N == 2 {
-			reportedEarly.Store(c.XR.Get("status.conditions") != nil)
+			hadStatus.Store(c.XR.Name(), c.XR.Get("status") != nil)
 		}
-		w.managed(c)
+		if w.managed(c); c.XR.Name() == "valued" {
+			c.Status("value: generated")
+		}
 	})
 	w.widgets.Mutate(func(h.Object) []h.Object {
 		time.Sleep(500 * time.Millisecond)
@@ -147,8 +149,11 @@ func TestSlowCreatesPutOffTheFirstStatusUntilTheNextPass(t *testing.T) {
 	})
 
 	// No provider answers, so only core's own follow-up can bring the status.
-	w.xrs.Create("app", "spec: {count: 2}")
-	w.xrs.Await("app", h.Synced, h.Cond("Ready", "False", "Creating"))
-	w.Still()
-	w.Must(same("the second pass found a status", reportedEarly.Load(), false))
+	for xr, want := range map[string]bool{"plain": false, "valued": true} {
+		w.xrs.Create(xr, "spec: {count: 2}")
+		w.xrs.Await(xr, h.Synced, h.Cond("Ready", "False", "Creating"))
+		w.Still()
+		had, _ := hadStatus.Load(xr)
+		w.Must(same("the second pass found a status on "+xr, had, want))
+	}
 }

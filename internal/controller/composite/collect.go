@@ -51,9 +51,8 @@ func (p *pass) collect(ctx context.Context, leaving []found) (going []found, err
 	}
 	var mu sync.Mutex
 	inParallel(doomed, func(f found) {
-		failure := p.pair.throttle.Do(ctx, func() error {
-			return p.commit(ctx, func(ctx context.Context) error { return p.delete(ctx, f) })
-		})
+		// It skips the pair's throttle: while it waited there, what was confirmed could change.
+		failure := p.commit(ctx, func(ctx context.Context) error { return p.delete(ctx, f) })
 		mu.Lock()
 		defer mu.Unlock()
 		switch {
@@ -90,8 +89,7 @@ func (p *pass) delete(ctx context.Context, f found) error {
 		err = p.tryDelete(ctx, f.informer, object)
 	}
 	switch {
-	// After a bare 404, which is about the version, the object is still there.
-	case err == nil || apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err):
+	case err == nil || apply.Absent(err):
 		if p.retains() {
 			// The next pass must not find it alive, however far the watch lags.
 			_, _ = f.informer.Live(ctx, watch.NameOf(f.object))

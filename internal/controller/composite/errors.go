@@ -1,6 +1,7 @@
 package composite
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -107,4 +108,9 @@ func (p *pass) failures() error {
 		return unsynced
 	}
 	return fatal
+}
+
+// givenUp reports whether an error is about the pass, and says nothing of the request.
+func givenUp(err error) bool {
+	return errors.Is(err, errStale) || errors.Is(err, errSuperseded) || errors.Is(err, errTimeout) || errors.Is(err, context.Canceled)
 }

@@ -27,6 +27,7 @@ const (
 
 // A reporter remembers what the XR's owner has been told.
 type reporter struct {
+	// reported is set once a pass has got as far as its report.
 	reported bool
 	// told are the events that earlier passes had for the same state.
 	told map[compose.Event]bool
@@ -70,10 +71,14 @@ func (p *pass) report(ctx context.Context, outcome error) error {
 
 // tooBusyToReport spares an API server that was slow to create a new XR's
 // resources the news that they are not ready yet. The follow-up pass, which those
-// creates have earned, writes the first status instead.
+// creates have earned, writes the first status instead. What the pipeline puts
+// there cannot wait: it may be a generated value that the next pass must see.
 func (p *pass) tooBusyToReport() bool {
-	isNew := !p.memory.reported && len(apply.Conditions(p.live)) == 0
-	return isNew && p.busy && p.followUp && len(p.awaited()) > 0 && p.plan.Ready().Status != corev1.ConditionTrue
+	if !p.busy || !p.followUp || p.memory.reported || len(apply.Conditions(p.live)) > 0 {
+		return false
+	}
+	fields, _ := p.plan.Composite["status"].(map[string]any)
+	return len(fields) == 0 && len(p.awaited()) > 0 && p.plan.Ready().Status != corev1.ConditionTrue
 }
 
 // composed reports whether a pass got far enough for its plan to describe the XR.

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
-	"path"
 	"strings"
 	"sync"
 	"time"
@@ -50,13 +49,6 @@ type schemaGroup struct {
 
 func schemaTopic(group string) string { return "schema/" + group }
 
-func documentPath(gv schema.GroupVersion) string {
-	if gv.Group == "" {
-		return path.Join("api", gv.Version)
-	}
-	return path.Join("apis", gv.Group, gv.Version)
-}
-
 // Get returns a kind's schema, or nil if the kind is unknown.
 func (s *Schemas) Get(ctx context.Context, gvk schema.GroupVersionKind) (*structpb.Struct, error) {
 	s.mu.Lock()
@@ -73,7 +65,7 @@ func (s *Schemas) Get(ctx context.Context, gvk schema.GroupVersionKind) (*struct
 		}
 		s.groups[gvk.Group] = g
 	}
-	document := documentPath(gvk.GroupVersion())
+	document := watch.PathOf(gvk.GroupVersion())
 	if openAPI, ok := g.kinds[gvk]; ok || g.documents[document] == "" {
 		return openAPI, nil
 	}
@@ -99,7 +91,7 @@ func (s *Schemas) documents(ctx context.Context, group string) (map[string]strin
 	if err := json.Unmarshal(body, &index); err != nil {
 		return nil, fmt.Errorf("cannot parse the list of OpenAPI documents: %w", err)
 	}
-	prefix := documentPath(schema.GroupVersion{Group: group}) + "/"
+	prefix := watch.PathOf(schema.GroupVersion{Group: group}) + "/"
 	documents := map[string]string{}
 	for p, d := range index.Paths {
 		if strings.HasPrefix(p, prefix) {

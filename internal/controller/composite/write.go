@@ -3,7 +3,6 @@ package composite
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -20,7 +19,7 @@ const (
 	// parallelWrites is the most requests that one pass has in flight.
 	parallelWrites = 16
 
-	// All the passes of a pair have at most pairWrites for composed resources in
+	// All the passes of a pair have at most pairWrites of their tasks in
 	// flight, not counting those that have taken longer than slowWrite.
 	pairWrites = 32
 	slowWrite  = 250 * time.Millisecond
@@ -42,8 +41,7 @@ func (p *pass) write(ctx context.Context) error {
 		}
 	}
 	began := time.Now()
-	sending := slices.DeleteFunc(slices.Clone(p.tasks), func(t *task) bool { return t.request == nil && t.shed == nil })
-	inParallel(sending, func(t *task) { t.err = p.pair.throttle.Do(ctx, func() error { return p.send(ctx, t) }) })
+	p.sendAll(ctx)
 	p.created, p.busy = creating, creating && time.Since(began) > slowWrite
 	for _, t := range p.tasks {
 		p.absorb(t)
@@ -61,6 +59,16 @@ func (p *pass) write(ctx context.Context) error {
 	}
 	p.recordMembership(membership)
 	return nil
+}
+
+func (p *pass) sendAll(ctx context.Context) {
+	due := slices.DeleteFunc(slices.Clone(p.tasks), func(t *task) bool { return t.request == nil && t.shed == nil })
+	// A lone write, as most repairs are, does not wait behind other XRs' batches.
+	if len(due) == 1 {
+		due[0].err = p.send(ctx, due[0])
+		return
+	}
+	inParallel(due, func(t *task) { t.err = p.pair.throttle.Do(ctx, func() error { return p.send(ctx, t) }) })
 }
 
 func inParallel[T any](items []T, do func(T)) {
@@ -192,7 +200,7 @@ func (p *pass) absorb(t *task) {
 		return
 	}
 	if t.err != nil {
-		if !errors.Is(t.err, errStale) {
+		if !givenUp(t.err) {
 			metrics.wrote(writeFailed)
 			m.rejected, m.rejectedIntent = t.err, p.attempt(t, t.request)
 		}

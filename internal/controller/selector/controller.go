@@ -23,7 +23,7 @@ const (
 	// workers is enough to hide the API server's latency; no function runs here.
 	workers = 16
 
-	writeTimeout = 30 * time.Second
+	passTimeout = 30 * time.Second
 )
 
 // An Assignment puts an XR in the care of one Composition's controller.
@@ -115,7 +115,7 @@ func (c *Controller) Run(ctx context.Context, xrs *watch.Informer) {
 			c.Release(name)
 			return
 		}
-		ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+		ctx, cancel := context.WithTimeout(ctx, passTimeout)
 		defer cancel()
 		p := &pass{Controller: c, state: s, informer: xrs, xr: xr, priority: priority}
 		c.finish(name, s, p.reconcile(ctx), p.due)

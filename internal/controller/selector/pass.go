@@ -82,8 +82,7 @@ func (p *pass) patch(ctx context.Context, patch *unstructured.Unstructured) erro
 }
 
 func (p *pass) wrote(xr *unstructured.Unstructured, err error) error {
-	// A bare 404 says that the version is not served, and no event would follow it.
-	if apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) {
+	if apply.Absent(err) {
 		return apierrors.NewConflict(p.informer.Mapping().Resource.GroupResource(), p.xr.GetName(), err)
 	}
 	if err != nil {

@@ -14,3 +14,9 @@ func Overtaken(err error) bool {
 	}
 	return apierrors.IsConflict(err) || apierrors.IsInvalid(err) && strings.Contains(err.Error(), "metadata.uid")
 }
+
+// Absent reports whether an error says that the object does not exist. A bare 404
+// says only that its version is not served, and no event will follow that.
+func Absent(err error) bool {
+	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err)
+}

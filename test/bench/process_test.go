@@ -1,0 +1,47 @@
+package bench
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+)
+
+func (w *bench) cpuSeconds() float64 { return w.Metrics().Sum("process_cpu_seconds_total") }
+
+func (w *bench) residentMiB() float64 {
+	return w.Metrics().Sum("process_resident_memory_bytes") / (1 << 20)
+}
+
+// peakMiB is the most that was ever resident. It is NaN on systems but Linux.
+func (w *bench) peakMiB() float64 {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", w.Core().PID()))
+	_, rest, _ := strings.Cut(string(status), "VmHWM:")
+	var kib float64
+	if _, err := fmt.Sscan(rest, &kib); err != nil {
+		return math.NaN()
+	}
+	return kib / (1 << 10)
+}
+
+// profile saves one of core's profiles in the directory $PROFILES, if that is
+// set. The function that it returns waits until that is done.
+func (w *bench) profile(file, name string) (wait func()) {
+	dir := os.Getenv("PROFILES")
+	if dir == "" {
+		return func() {}
+	}
+	var saving sync.WaitGroup
+	saving.Go(func() {
+		data, err := w.Profile(name)
+		if err == nil {
+			err = os.WriteFile(filepath.Join(dir, w.side+"-"+file+".pprof"), data, 0o600)
+		}
+		if err != nil {
+			w.b.Error(err)
+		}
+	})
+	return saving.Wait
+}
