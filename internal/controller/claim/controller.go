@@ -5,8 +5,6 @@ package claim
 import (
 	"context"
 	"errors"
-	"fmt"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -168,19 +166,8 @@ func (c *Controller) work(ctx context.Context, name types.NamespacedName) {
 	ctx, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
 	p.deps.Begin()
-	p.finish(p.guarded(ctx))
+	p.finish(queue.Guard(c.log, name, func() error { return p.report(ctx, p.reconcile(ctx)) }))
 	p.wakeAt(p.next, func() { c.queue.Add(name, queue.Normal) })
-}
-
-// guarded keeps a bug that one claim meets from stopping all the others.
-func (p *pass) guarded(ctx context.Context) (err error) {
-	defer func() {
-		if r := recover(); r != nil {
-			err = fmt.Errorf("panic: %v", r)
-			p.log.Error(err, "Recovered from a panic", "claim", watch.NameOf(p.claim), "stack", string(debug.Stack()))
-		}
-	}()
-	return p.report(ctx, p.reconcile(ctx))
 }
 
 // finish decides when the claim runs again, if no event comes first.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime/debug"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/selector"
+	"github.com/stillplane/stillplane/internal/queue"
 	"github.com/stillplane/stillplane/internal/spin"
 	"github.com/stillplane/stillplane/internal/xfn"
 )
@@ -111,9 +111,9 @@ func (x *xr) reconcile(t turn) {
 	ctx, cancel := context.WithTimeoutCause(t.ctx, passTimeout, errTimeout)
 	defer cancel()
 
-	err := p.guard(func() error { return p.run(ctx) })
+	err := queue.Guard(x.kind.log, x.name, func() error { return p.run(ctx) })
 	if t.ctx.Err() == nil && !p.released && !errors.Is(err, errStale) && !selector.Premature(err, x.memory.failures) {
-		err = p.guard(func() error { return p.report(t.ctx, err) })
+		err = queue.Guard(x.kind.log, x.name, func() error { return p.report(t.ctx, err) })
 	}
 	p.finish(err, time.Since(began))
 }
@@ -142,17 +142,6 @@ func (p *pass) run(ctx context.Context) (err error) {
 		return err
 	}
 	return p.letGo(ctx)
-}
-
-// guard keeps a bug that one XR meets from stopping all the others.
-func (p *pass) guard(step func() error) (err error) {
-	defer func() {
-		if r := recover(); r != nil {
-			err = errors.New("internal error; see the log of Crossplane core")
-			p.kind.log.Error(fmt.Errorf("%v", r), "Recovered from a panic", "xr", p.name, "stack", string(debug.Stack()))
-		}
-	}()
-	return step()
 }
 
 // begin reports whether there is a pass to make.

@@ -128,7 +128,11 @@ func (l *loop) work(running context.Context, name string, slot *queue.Slot) {
 	defer l.metrics.Active.Dec()
 
 	began, result := time.Now(), metrics.ResultSuccess
-	next, err := it.pass(ctx, live, slot)
+	var next time.Time
+	err := queue.Guard(l.log, types.NamespacedName{Name: name}, func() (err error) {
+		next, err = it.pass(ctx, live, slot)
+		return err
+	})
 	switch {
 	case errors.Is(err, errStale), errors.Is(ctx.Err(), context.Canceled):
 		result, next = metrics.ResultRequeue, began

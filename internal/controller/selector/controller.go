@@ -118,7 +118,8 @@ func (c *Controller) Run(ctx context.Context, xrs *watch.Informer) {
 		ctx, cancel := context.WithTimeout(ctx, passTimeout)
 		defer cancel()
 		p := &pass{Controller: c, state: s, informer: xrs, xr: xr, priority: priority}
-		c.finish(name, s, p.reconcile(ctx), p.due)
+		err := queue.Guard(c.Log, name, func() error { return p.reconcile(ctx) })
+		c.finish(name, s, err, p.due)
 	})
 	for name := range c.xrs {
 		c.begin(name, false)
