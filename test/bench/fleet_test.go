@@ -40,6 +40,10 @@ func BenchmarkScale(b *testing.B) {
 				w.report(name, w.create(n, compositions...))
 				// Longer than the minute at which upstream polls.
 				w.report(name+"-idle", w.idle(min(*idleFor, 70*time.Second)))
+				// Its polls then fill the queue, where each step below would wait for minutes.
+				if w.side == upstream && n > 1000 {
+					return
+				}
 				w.report(name+"-drift", w.driftAmong(compositions[0]))
 				w.report(name+"-restart", w.editAcrossRestart())
 			})
