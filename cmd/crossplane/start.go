@@ -21,6 +21,7 @@ import (
 
 	"github.com/stillplane/stillplane/apis"
 	"github.com/stillplane/stillplane/internal/controller"
+	"github.com/stillplane/stillplane/internal/controller/relist"
 	"github.com/stillplane/stillplane/internal/memory"
 	"github.com/stillplane/stillplane/internal/version"
 )
@@ -108,6 +109,7 @@ func (c *startCmd) Run(debug debugFlag) error {
 		return err
 	}
 	o := c.controllerOptions()
+	o.Relists = &relist.Alarm{}
 	var err error
 	if o.ClientTLS, err = clientTLS(c.TLSClientCertsDir); err != nil {
 		return fmt.Errorf("cannot load the certificates for calling functions (--tls-client-certs-dir): %w", err)
@@ -128,7 +130,7 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if err != nil {
 		return err
 	}
-	mgr, err := ctrl.NewManager(cfg, c.managerOptions())
+	mgr, err := ctrl.NewManager(cfg, c.managerOptions(o.Relists))
 	if err != nil {
 		return fmt.Errorf("cannot create the controller manager: %w", err)
 	}
@@ -184,12 +186,12 @@ func (c *startCmd) controllerOptions() controller.Options {
 	return o
 }
 
-func (c *startCmd) managerOptions() ctrl.Options {
+func (c *startCmd) managerOptions(relists *relist.Alarm) ctrl.Options {
 	address := func(port uint16) string { return net.JoinHostPort(c.BindAddress, strconv.Itoa(int(port))) }
 	o := ctrl.Options{
 		Scheme: apis.NewScheme(),
 		// A resync is a poll. The audit of --sync-interval has its own timers.
-		Cache: cache.Options{SyncPeriod: new(time.Duration(0))},
+		Cache: cache.Options{SyncPeriod: new(time.Duration(0)), NewInformer: relists.NewInformer},
 		// One cached read would hold every Secret or ConfigMap in memory.
 		Client: client.Options{Cache: &client.CacheOptions{DisableFor: []client.Object{&corev1.Secret{}, &corev1.ConfigMap{}}}},
 

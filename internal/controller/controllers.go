@@ -8,6 +8,7 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 
 	"github.com/stillplane/stillplane/internal/controller/ops"
+	"github.com/stillplane/stillplane/internal/controller/relist"
 	"github.com/stillplane/stillplane/internal/controller/revision"
 	"github.com/stillplane/stillplane/internal/controller/usage"
 	"github.com/stillplane/stillplane/internal/watch"
@@ -51,6 +52,8 @@ type Options struct {
 	FunctionControlledDeletion bool
 	// Standby keeps the caches of XRs and their resources while another replica leads.
 	Standby bool
+	// Relists must be the NewInformer of the manager's cache.
+	Relists *relist.Alarm
 }
 
 // Setup adds core's controllers to mgr.
@@ -73,5 +76,5 @@ func Setup(mgr ctrl.Manager, o Options) error {
 			return err
 		}
 	}
-	return revision.Setup(mgr, revision.Options{Hub: hub, NoEvents: o.RestrictNamespacedEvents})
+	return revision.Setup(mgr, revision.Options{Hub: hub, Relists: o.Relists, NoEvents: o.RestrictNamespacedEvents})
 }

@@ -218,3 +218,20 @@ func TestAKeptPodTemplateChangesWithItsInputs(t *testing.T) {
 	w.deployments.Await(rev, same(old), h.Has("spec.template.spec.imagePullSecrets[0].name", "new"), h.Len(container+"env", 4))
 	w.still()
 }
+
+func TestADeploymentThatCameAndWentUnseenIsMadeAgain(t *testing.T) {
+	w := alone(t)
+	w.install(w.providers, "first", w.Push("first:v1.0.0", w.about("Provider")))
+	w.Proxy().Lag("/deployments", time.Hour)
+	defer w.Proxy().Heal("/deployments")
+	name := w.submit(w.providers, "p", w.Push("provider:v1.0.0", w.about("Provider")))
+	rev := w.providers.Await(name, h.Not("status.currentRevision", nil)).Str("status.currentRevision")
+	old := w.deployments.Await(rev)
+	w.Settle()
+	w.deployments.Delete(rev)
+
+	// Both events are lost, and the next list is the same as the last.
+	w.RestartAPIServer()
+	w.Proxy().Heal("/deployments")
+	w.deployments.Await(rev, h.Not("metadata.uid", old.UID()))
+}

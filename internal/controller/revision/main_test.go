@@ -18,6 +18,7 @@ import (
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/controller/relist"
 	"github.com/stillplane/stillplane/internal/initializer/initializertest"
 )
 
@@ -44,7 +45,7 @@ func TestMain(m *testing.M) {
 		if err != nil {
 			return err
 		}
-		if err := Setup(mgr, Options{}); err != nil {
+		if err := Setup(mgr, Options{Relists: &relist.Alarm{}}); err != nil {
 			return err
 		}
 		go func() {

@@ -20,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
 	v1 "github.com/stillplane/stillplane/apis/apiextensions/v1"
+	"github.com/stillplane/stillplane/internal/controller/relist"
 	"github.com/stillplane/stillplane/internal/watch"
 )
 
@@ -29,6 +30,8 @@ type Options struct {
 	NoEvents bool
 	// Hub supplies the XRs and claims that keep revisions in use.
 	Hub *watch.Hub
+	// Relists belongs to the manager's cache.
+	Relists *relist.Alarm
 }
 
 // Setup adds the controllers to mgr. The validator is separate because an XR can
@@ -46,6 +49,7 @@ func Setup(mgr ctrl.Manager, o Options) error {
 	err := ctrl.NewControllerManagedBy(mgr).Named(historyName).WithOptions(controllerOptions()).
 		For(&v1.Composition{}).
 		Watches(&v1.CompositionRevision{}, handler.EnqueueRequestsFromMapFunc(compositionOf)).
+		WatchesRawSource(o.Relists.Source(mgr.GetClient(), &v1.CompositionList{})).
 		Complete(&history{client: mgr.GetClient(), live: mgr.GetAPIReader(), events: recorder(historyName)})
 	if err != nil {
 		return fmt.Errorf("cannot set up the Composition controller: %w", err)

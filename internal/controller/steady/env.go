@@ -23,6 +23,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/stillplane/stillplane/internal/controller/relist"
 )
 
 // An Env is a cache that holds no schemas, and the clients that go with it.
@@ -33,15 +35,17 @@ type Env struct {
 	Client, Live client.Client
 
 	cache    cache.Cache
+	relists  *relist.Alarm
 	noEvents bool
 }
 
 // NewEnv adds a cache to mgr. If a namespace is given, no other is watched.
 func NewEnv(mgr ctrl.Manager, namespace string, noEvents bool) (*Env, error) {
+	relists := &relist.Alarm{}
 	c, err := cluster.New(mgr.GetConfig(), func(o *cluster.Options) {
 		o.Scheme, o.HTTPClient = mgr.GetScheme(), mgr.GetHTTPClient()
 		o.MapperProvider = func(*rest.Config, *http.Client) (apimeta.RESTMapper, error) { return mgr.GetRESTMapper(), nil }
-		o.Cache = cache.Options{SyncPeriod: new(time.Duration(0)), DefaultTransform: trim}
+		o.Cache = cache.Options{SyncPeriod: new(time.Duration(0)), DefaultTransform: trim, NewInformer: relists.NewInformer}
 		if namespace != "" {
 			o.Cache.DefaultNamespaces = map[string]cache.Config{namespace: {}}
 		}
@@ -53,7 +57,7 @@ func NewEnv(mgr ctrl.Manager, namespace string, noEvents bool) (*Env, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot create a client: %w", err)
 	}
-	return &Env{Manager: mgr, Client: c.GetClient(), Live: live, cache: c.GetCache(), noEvents: noEvents}, mgr.Add(c)
+	return &Env{Manager: mgr, Client: c.GetClient(), Live: live, cache: c.GetCache(), relists: relists, noEvents: noEvents}, mgr.Add(c)
 }
 
 func trim(in any) (any, error) {
@@ -122,16 +126,20 @@ func Owners(kind string) Route {
 
 // Every routes any change to all objects of a list's kind.
 func (e *Env) Every(list client.ObjectList) Route {
-	return func(ctx context.Context, _ client.Object) (names []string) {
-		all := list.DeepCopyObject().(client.ObjectList)
-		// A cached list fails only while shutting down.
-		_ = e.Client.List(ctx, all, client.UnsafeDisableDeepCopy)
-		items, _ := apimeta.ExtractList(all)
-		for _, item := range items {
-			names = append(names, item.(client.Object).GetName())
-		}
-		return names
+	return func(ctx context.Context, _ client.Object) []string { return relist.Names(ctx, e.Client, list) }
+}
+
+// afterRelist returns a source for all objects of o's kind, whenever events may have been lost.
+func (e *Env) afterRelist(o client.Object) (source.Source, error) {
+	gvk, err := e.Client.GroupVersionKindFor(o)
+	if err != nil {
+		return nil, err
 	}
+	list, err := e.Client.Scheme().New(gvk.GroupVersion().WithKind(gvk.Kind + "List"))
+	if err != nil {
+		return nil, err
+	}
+	return e.relists.Source(e.Client, list.(client.ObjectList)), nil
 }
 
 // Edited passes changes to an object's spec, labels or annotations, and so not

@@ -58,13 +58,17 @@ type Loop[T client.Object] struct {
 // Start adds the Loop to the manager.
 func (l *Loop[T]) Start(env *Env, sources ...source.Source) error {
 	l.env, l.events = env, env.Recorder(l.Name)
+	all, err := env.afterRelist(l.New())
+	if err != nil {
+		return fmt.Errorf("cannot set up controller %s: %w", l.Name, err)
+	}
 	c, err := controller.New(l.Name, env.Manager, controller.Options{
 		Reconciler:              l,
 		MaxConcurrentReconciles: l.Workers,
 		ReconciliationTimeout:   passTimeout,
 		RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](time.Second, time.Minute),
 	})
-	for _, s := range sources {
+	for _, s := range append(sources, all) {
 		if err == nil {
 			err = c.Watch(s)
 		}
