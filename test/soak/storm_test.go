@@ -231,20 +231,23 @@ func (s *storm) during(begin, end func()) {
 func (s *storm) converge() {
 	s.T.Helper()
 	s.note("faults are over")
-	s.await("every edit can be made", s.work)
 	// Kubernetes' garbage collector misses a deletion if the name is reused while
 	// its watch is down, and backs off for minutes from a kind that was away.
 	// A new one deletes only what has no owner.
-	began, due := time.Now(), 30*time.Second
-	s.await("the cluster converges", func() error {
-		err := s.check()
-		if err != nil && time.Since(began) > due {
-			s.note("the garbage collector restarts")
-			s.CollectNewKinds()
-			due *= 3
+	collected := func(check func() error) func() error {
+		began, due := time.Now(), 30*time.Second
+		return func() error {
+			err := check()
+			if err != nil && time.Since(began) > due {
+				s.note("the garbage collector restarts")
+				s.CollectNewKinds()
+				due *= 3
+			}
+			return err
 		}
-		return err
-	})
+	}
+	s.await("every edit can be made", collected(s.work))
+	s.await("the cluster converges", collected(s.check))
 	s.note("converged")
 	s.checkRepairs()
 }
