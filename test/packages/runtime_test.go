@@ -228,10 +228,22 @@ func TestADeploymentThatCameAndWentUnseenIsMadeAgain(t *testing.T) {
 	rev := w.providers.Await(name, h.Not("status.currentRevision", nil)).Str("status.currentRevision")
 	old := w.deployments.Await(rev)
 	w.Settle()
-	w.deployments.Delete(rev)
 
-	// Both events are lost, and the next list is the same as the last.
+	// The other kinds' lists must be over, as each of them causes a pass. The watch
+	// of Deployments stays down, as even its end is late.
+	watches := len(w.Watches()) - 1
 	w.RestartAPIServer()
+	w.Eventually(func() error {
+		if n := len(w.Watches()); n < watches {
+			return fmt.Errorf("core has %d of its %d watches back", n, watches)
+		}
+		return nil
+	})
+	w.Settle()
+
+	// The list of Deployments that core now gets is the same as its last.
+	w.deployments.Delete(rev)
 	w.Proxy().Heal("/deployments")
+	w.Proxy().Cut("/deployments")
 	w.deployments.Await(rev, h.Not("metadata.uid", old.UID()))
 }
