@@ -11,7 +11,7 @@ import (
 
 var (
 	fleetSize = flag.Int("xrs", 200, "number of XRs in BenchmarkFleet")
-	idleFor   = flag.Duration("idle", 3*time.Minute, "how long a fleet is left idle")
+	idleFor   = flag.Duration("idle", 3*time.Minute, "how long a fleet is left idle; 0 leaves Idle out")
 )
 
 // BenchmarkFleet is Create, Idle and Restart, which share their XRs.
@@ -75,6 +75,9 @@ func (w *bench) create(n int, compositions ...string) figures {
 
 func (w *bench) idle(d time.Duration) figures {
 	w.b.Helper()
+	if d == 0 {
+		return nil
+	}
 	w.settle()
 	m := w.Meter()
 	time.Sleep(d)
