@@ -57,11 +57,13 @@ func (w *bench) create(n int, compositions ...string) figures {
 	w.widgets.As("provider").Provide(h.MarkReady)
 	ready := w.arrival(w.xrs, n, readyWithPrefix("app"))
 	defer w.profile("create-cpu", fmt.Sprint("profile?seconds=", max(n/20, 1)))()
+	serversBefore, ownBefore := w.cpuBesideCore()
 	m, cpu, start := w.Meter(), w.cpuSeconds(), time.Now()
 	for i, composition := range compositions {
 		w.xrs.CreateMany(fmt.Sprint("app", i), n/len(compositions), "%s", spec(composition, 5))
 	}
 	took := w.must(ready, 10*time.Minute+time.Duration(n)*time.Second/2).Sub(start)
+	servers, own := w.cpuBesideCore()
 	// Work that trails the last Ready is part of the cost.
 	w.settle()
 	return figures{
@@ -70,6 +72,9 @@ func (w *bench) create(n int, compositions ...string) figures {
 		"peak-MiB":  w.peakMiB(),
 		"writes/XR": float64(len(m.Writes())) / float64(n),
 		"calls/XR":  float64(m.Calls()) / float64(n),
+
+		"servers-cpu-s": servers - serversBefore,
+		"own-cpu-s":     own - ownBefore,
 	}
 }
 

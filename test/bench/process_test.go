@@ -26,6 +26,27 @@ func (w *bench) peakMiB() float64 {
 	return kib / (1 << 10)
 }
 
+// cpuBesideCore is the CPU time of the servers, and of the benchmark itself. Both
+// are NaN on systems but Linux.
+func (w *bench) cpuBesideCore() (servers, own float64) {
+	for _, p := range w.Plane().Processes() {
+		servers += cpuOf(p.PID())
+	}
+	return servers, cpuOf(os.Getpid())
+}
+
+func cpuOf(pid int) float64 {
+	const userField, ticksPerSecond = 11, 100
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	_, afterName, _ := strings.Cut(string(stat), ") ")
+	fields := strings.Fields(afterName)
+	var user, system float64
+	if _, err := fmt.Sscan(strings.Join(fields[min(userField, len(fields)):], " "), &user, &system); err != nil {
+		return math.NaN()
+	}
+	return (user + system) / ticksPerSecond
+}
+
 // profile saves one of core's profiles in the directory $PROFILES, if that is
 // set. The function that it returns waits until that is done.
 func (w *bench) profile(file, name string) (wait func()) {

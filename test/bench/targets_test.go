@@ -66,6 +66,8 @@ func rows() []row {
 	title = "Create"
 	add("Create", "s", "time, s", shareOfUpstream("≤ 1/3", 1.0/3))
 	add("Create", "cpu-s", "CPU, s", shareOfUpstream("≤ 1/4", 0.25))
+	add("Create", "servers-cpu-s", "CPU of etcd and Kubernetes, s", target{})
+	add("Create", "own-cpu-s", "CPU of the benchmark, s", target{})
 	add("Create", "writes/XR", "writes per XR", atMost(12))
 	add("Create", "calls/XR", "calls per XR", atMost(5))
 	title = "Idle"
