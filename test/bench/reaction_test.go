@@ -100,6 +100,8 @@ const giveUp = 150 * time.Second
 func BenchmarkStarve(b *testing.B) {
 	compare(b, func(w *bench) {
 		w.define()
+		// The API server has the very first reader of a kind come back a second later.
+		w.widgets.As("provider").Provide(h.MarkReady)
 		hung := w.Function("hung", func(c *h.Call) { <-c.Done })
 		w.xrs.CreateMany("stuck", 300, "%s", spec(w.Composition("stuck", w.xrs, hung.Step("wait")), 0))
 		w.settle()
