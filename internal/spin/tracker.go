@@ -107,7 +107,7 @@ type Inputs struct {
 	User uint64
 
 	// Inside covers required resources that XRs write. Outside covers other
-	// required resources, Secrets and schemas.
+	// required resources, Secrets, schemas and the functions' code.
 	Inside, Outside uint64
 
 	// TTL is the one being honoured, and Expired is set if it began this pass.

@@ -30,6 +30,7 @@ func (p *pass) compose(ctx context.Context) (err error) {
 		XR: p.selected, Revision: &p.selection.Revision.Spec, Hints: p.memory.hints,
 		Observed: p.observed.byName, Refs: p.observed.refs, Taken: p.observed.taken,
 	}
+	p.source.code = p.Functions.codeOf(ctx, in.Revision.Pipeline)
 	p.pipeline = p.Pipelines.ForXR(p.live, p.selection.CompositionName, p.Functions.Locator(p.deps))
 	p.plan, err = compose.Composer{Run: p.call, Pipeline: p.pipeline, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
 	p.events = append(p.events, p.plan.Events()...)

@@ -109,8 +109,9 @@ func (p *pass) newWrite(ctx context.Context, s spin.Subject, o *unstructured.Uns
 	if m.replay == nil && m.earlier != nil {
 		m.replay = sync.OnceValue(func() *compose.Plan {
 			plan, err := compose.Composer{Run: p.call, Source: m.earlier, StrictReadiness: p.StrictReadiness}.Compose(ctx, m.earlier.input)
-			if err != nil {
-				return m.earlierPlan // A failure shows nothing either way.
+			// A failure shows nothing either way, nor does an answer from other code.
+			if now := p.Functions.codeOf(ctx, m.earlier.input.Revision.Pipeline); err != nil || now.mixed || now != m.earlier.code {
+				return m.earlierPlan
 			}
 			return plan
 		})

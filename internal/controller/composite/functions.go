@@ -5,11 +5,14 @@ import (
 	"fmt"
 	"sync"
 
+	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/stillplane/stillplane/internal/apply"
+	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/fnref"
 	"github.com/stillplane/stillplane/internal/watch"
 	"github.com/stillplane/stillplane/internal/xfn"
@@ -85,8 +88,29 @@ func (f *Functions) Locator(deps *watch.Subscriber) xfn.Locator {
 		if active == nil {
 			return "", err // Nothing is cached under that, and the call says what is wrong.
 		}
-		return fmt.Sprint(active.UID, " ", active.Spec.Package, " ", active.Status.Endpoint, " ", f.inTransit(active)), err
+		return f.identity(active), err
 	}
+}
+
+func (f *Functions) identity(r *pkgv1.FunctionRevision) string {
+	return fmt.Sprint(r.UID, " ", r.Spec.Package, " ", r.Status.Endpoint, " ", f.inTransit(r))
+}
+
+// A code stands for what answers the steps of a pipeline.
+type code struct {
+	digest uint64
+	// mixed is set while old and new pods may both answer.
+	mixed bool
+}
+
+func (f *Functions) codeOf(ctx context.Context, steps []xpv1.PipelineStep) (c code) {
+	for _, s := range steps {
+		// The step's call reports any error.
+		if active, _ := fnref.Active(ctx, f.Cache, compose.FunctionOf(s)); active != nil {
+			c.digest, c.mixed = apply.Mix(c.digest, apply.Hash(f.identity(active))), c.mixed || f.inTransit(active)
+		}
+	}
+	return c
 }
 
 // Call sends one request to a function's active revision, and makes deps depend on that.

@@ -29,6 +29,7 @@ type source struct {
 // A recording is all that a pipeline was told, so that it can be told it again.
 type recording struct {
 	input     compose.Input
+	code      code
 	resources map[query][]*unstructured.Unstructured
 	schemas   map[schema.GroupVersionKind]*structpb.Struct
 }
@@ -101,8 +102,9 @@ func (s *source) Schema(ctx context.Context, gvk schema.GroupVersionKind) (*stru
 	return openAPI, err
 }
 
-// digests cover the objects that other XRs write, and all the others.
+// digests cover the objects that other XRs write, and all other inputs.
 func (r *recording) digests(xr *unstructured.Unstructured) (inside, outside uint64) {
+	outside = r.code.digest
 	for _, objects := range r.resources {
 		for _, o := range objects {
 			digest := apply.Hash(string(o.GetUID()) + o.GetResourceVersion())
