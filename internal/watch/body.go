@@ -51,6 +51,18 @@ func (b *body) open(gvk schema.GroupVersionKind) *unstructured.Unstructured {
 	return o
 }
 
+// echoing returns b, which a watch delivered for the same state as known. What is
+// decoded already need not be decoded again.
+func (b *body) echoing(known *body) *body {
+	if b == nil {
+		return known
+	}
+	if known != nil && known.held != nil {
+		b.decoded = weak.Make(known.held)
+	}
+	return b
+}
+
 // lenient skips checks that cost time, and that the API server has made.
 var lenient = []jsontext.Options{jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true)}
 

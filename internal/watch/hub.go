@@ -79,15 +79,15 @@ func (h *Hub) Listen(key Key, fn func(Event)) (inf *Informer, stop func()) {
 	}
 	inf.mu.Lock()
 	inf.listeners[&fn] = struct{}{}
-	existing, only := make([]delivery, 0, len(inf.entries)), []func(Event){fn}
+	existing := make([]Event, 0, len(inf.entries))
 	for name, e := range inf.entries {
 		if !e.gone {
-			existing = append(existing, delivery{event: Event{Name: name, Generation: e.generation, Initial: true}, after: e.body, listeners: only})
+			existing = append(existing, Event{Name: name, Generation: e.generation, Initial: true, informer: inf, after: e.body})
 		}
 	}
 	inf.mu.Unlock()
-	for _, d := range existing {
-		inf.send(d)
+	for _, e := range existing {
+		fn(e)
 	}
 	return inf, sync.OnceFunc(func() {
 		inf.mu.Lock()

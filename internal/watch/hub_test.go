@@ -48,7 +48,7 @@ func TestAListenerHearsOfWhatExistsAndWhatChanges(t *testing.T) {
 			mu.Lock()
 			defer mu.Unlock()
 			if e.Name.Name == "a" {
-				heard[who] = append(heard[who], fmt.Sprintf("%s>%s initial=%t deleted=%t", value(e.Old), value(e.New), e.Initial, e.Deleted))
+				heard[who] = append(heard[who], fmt.Sprintf("%s>%s initial=%t deleted=%t", value(e.Old()), value(e.New()), e.Initial, e.Deleted))
 			}
 		})
 		t.Cleanup(stop)
@@ -69,6 +69,44 @@ func TestAListenerHearsOfWhatExistsAndWhatChanges(t *testing.T) {
 	w.equal("the first listener", heard["early"], want)
 	w.equal("the one that came late and left early", heard["late"], want[:2])
 	w.equal("the deleted object is named", slices.Contains(inf.Names(), w.name("a")), false)
+}
+
+func TestAListenerHearsOfEveryStateThatReadersSaw(t *testing.T) {
+	w := newWorld(t)
+	w.set("a", "one")
+	var mu sync.Mutex
+	var heard []string
+	inf, stop := w.hub.Listen(whole, func(e Event) {
+		mu.Lock()
+		defer mu.Unlock()
+		if !e.Initial && len(e.Name.Name) == 1 {
+			heard = append(heard, value(e.Old())+">"+value(e.New()))
+		}
+	})
+	defer stop()
+	w.must(inf.Ready(t.Context()))
+	expect := func(what string, want ...string) {
+		t.Helper()
+		w.catchUp(inf)
+		mu.Lock()
+		defer mu.Unlock()
+		w.equal(what, heard, want)
+		heard = nil
+	}
+
+	w.lagging(func() {
+		inf.Record(w.set("a", "two"))
+		w.set("a", "three")
+		inf.Record(w.set("a", "four"))
+		inf.Record(w.set("b", "new"))
+	})
+	expect("writes that outran the watch", "one>two", "two>three", "three>four", "absent>new")
+
+	w.unwatched(inf, func() {
+		inf.Record(w.set("a", "five"))
+		w.set("a", "four")
+	})
+	expect("a write that was undone while the watch was down", "four>five", "five>four")
 }
 
 func TestTopics(t *testing.T) {

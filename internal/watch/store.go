@@ -19,9 +19,6 @@ import (
 type Event struct {
 	Name types.NamespacedName
 
-	// Old and New are nil where the object is absent or its body unread.
-	Old, New *unstructured.Unstructured
-
 	Generation int64
 
 	// Deleted may also mean that the object lost the informer's label.
@@ -31,8 +28,23 @@ type Event struct {
 	Initial bool
 
 	// version is zero if the change cannot be ordered against a read.
-	version  uint64
-	informer *Informer
+	version       uint64
+	informer      *Informer
+	before, after *body
+}
+
+// Old returns the state that the object's last event reported, whatever has been
+// written or read since. It is nil if the object was absent or its body unread.
+func (e Event) Old() *unstructured.Unstructured { return e.open(e.before) }
+
+// New returns the state after the change, or nil as Old does.
+func (e Event) New() *unstructured.Unstructured { return e.open(e.after) }
+
+func (e Event) open(b *body) *unstructured.Unstructured {
+	if b == nil {
+		return nil
+	}
+	return b.open(e.informer.key.GVK)
 }
 
 type entry struct {
@@ -44,11 +56,24 @@ type entry struct {
 	// ahead is set, to the informer's count of lists, on an entry that came
 	// from a write or a live read and that the watch has yet to reach.
 	ahead int
+	// reported is, while the entry is ahead, the state that the watch has reached.
+	reported *body
 	// gone marks an object that a live read or a write found to have left.
 	gone bool
 	// passed are the labels of the states that an entry which is ahead has
 	// overtaken. Whoever selected one of those has yet to hear that it is over.
 	passed []labels.Set
+}
+
+// lastReported returns the state that listeners know of.
+func (e *entry) lastReported() *body {
+	switch {
+	case e == nil:
+		return nil
+	case e.ahead > 0:
+		return e.reported
+	}
+	return e.body
 }
 
 // Version orders the states of objects of one kind. It is zero for servers
@@ -108,7 +133,7 @@ func (inf *Informer) Record(o *unstructured.Unstructured) {
 		if old != nil && inf.key.Lazy {
 			e.passed = append(old.passed, old.labels)
 		}
-		e.ahead = inf.lists
+		e.ahead, e.reported = inf.lists, old.lastReported()
 		inf.entries[name] = e
 		delete(inf.absent, name)
 	}
@@ -120,10 +145,9 @@ type store struct{ inf *Informer }
 // A delivery is an event and its audience. It is sent once the informer's lock
 // is released, because subscribers take that lock while they hold their own.
 type delivery struct {
-	event         Event
-	before, after *body
-	listeners     []func(Event)
-	subscribers   []*Subscriber
+	event       Event
+	listeners   []func(Event)
+	subscribers []*Subscriber
 }
 
 func (s store) Add(obj any) error    { return s.change(obj, false) }
@@ -141,24 +165,24 @@ func (s store) change(obj any, deleted bool) error {
 	inf.mu.Lock()
 	inf.position = e.version
 	old := inf.entries[name]
+	if old != nil && !deleted && e.version != 0 && e.version == old.version {
+		e.body = e.body.echoing(old.body)
+	}
+	d := inf.address(name, old, e, deleted)
 	switch newer := old != nil && old.ahead > 0 && old.version > e.version; {
 	case newer && (!deleted || !old.gone):
-		if inf.key.Lazy {
+		if old.reported = d.event.after; inf.key.Lazy {
 			old.passed = append(old.passed, e.labels)
 		}
 	case deleted:
 		delete(inf.entries, name)
 	default:
-		if old != nil && e.body == nil && e.version != 0 && e.version == old.version {
-			e.body = old.body
-		}
 		inf.entries[name] = e
 	}
 	delete(inf.absent, name)
-	d := inf.address(name, old, e, deleted)
 	inf.mu.Unlock()
 
-	inf.send(d)
+	d.send()
 	return nil
 }
 
@@ -176,7 +200,7 @@ func (s store) Replace(objs []any, resourceVersion string) error {
 	deliveries := inf.replace(listed, parseVersion(resourceVersion))
 	inf.mu.Unlock()
 	for _, d := range deliveries {
-		inf.send(d)
+		d.send()
 	}
 	return nil
 }
@@ -189,6 +213,12 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 		// Versions may have restarted (a restored etcd) or stayed the same (a
 		// new schema), so no subscriber may take this for old news.
 		d.event.version = 0
+		// Readers have seen a state whose own event will now never come.
+		if old != nil && old.ahead > 0 {
+			missed := delivery{event: d.event, listeners: d.listeners}
+			missed.event.after, missed.event.Generation, missed.event.Deleted = old.body, old.generation, false
+			out, d.event.before = append(out, missed), old.body
+		}
 		if len(d.listeners)+len(d.subscribers) > 0 {
 			out = append(out, d)
 		}
@@ -226,12 +256,9 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 
 // address finds who is to hear of a change.
 func (inf *Informer) address(name types.NamespacedName, old, e *entry, deleted bool) delivery {
-	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version, informer: inf}}
-	if old != nil {
-		d.before = old.body
-	}
+	d := delivery{event: Event{Name: name, Generation: e.generation, Deleted: deleted, version: e.version, informer: inf, before: old.lastReported()}}
 	if !deleted {
-		d.after = e.body
+		d.event.after = e.body
 	}
 	for fn := range inf.listeners {
 		d.listeners = append(d.listeners, *fn)
@@ -252,17 +279,12 @@ func (inf *Informer) matches(sel selection, name types.NamespacedName, l labels.
 	return (sel.namespace == "" || sel.namespace == name.Namespace) && inf.selectors[sel].Matches(l)
 }
 
-// send decodes nothing for an event that nobody is to hear, such as the echo of
-// a subscriber's own write.
-func (inf *Informer) send(d delivery) {
+func (d delivery) send() {
 	audience := d.listeners
 	for _, s := range d.subscribers {
 		if s.note(d.event) {
 			audience = append(audience, s.wake)
 		}
-	}
-	if len(audience) > 0 {
-		d.event.Old, d.event.New = d.before.open(inf.key.GVK), d.after.open(inf.key.GVK)
 	}
 	for _, fn := range audience {
 		fn(d.event)

@@ -63,7 +63,7 @@ func TestAWriteIsReadBackAndItsEchoIsNoNews(t *testing.T) {
 	other.get("a")
 	_, stop := w.hub.Listen(marked, func(e Event) {
 		if got := value(writer.inf.Cached(w.name("a"))); e.Name.Name == "a" && got != "three" {
-			t.Errorf("the event for %q took the cache back to %q", value(e.New), got)
+			t.Errorf("the event for %q took the cache back to %q", value(e.New()), got)
 		}
 	})
 	defer stop()

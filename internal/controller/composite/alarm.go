@@ -60,7 +60,7 @@ func (x *xr) wake(e watch.Event) {
 		x.ringing[alarmEvent] = true
 		x.enqueue(queue.Normal)
 	case flipped:
-		x.gather(x.stillWaiting(e.New))
+		x.gather(x.stillWaiting(e.New()))
 	case x.due[alarmEvent].IsZero():
 		x.due[alarmEvent] = time.Now().Add(max(x.lull, time.Until(x.quiet)))
 		x.rewind()
@@ -99,15 +99,16 @@ func (x *xr) gather(patient bool) {
 // urgency tells drift and deletion, which are pressing, and a condition's flip
 // from a status that was merely restamped.
 func urgency(e watch.Event) (pressing, flipped bool) {
+	was, is := e.Old(), e.New()
 	switch {
-	case e.Deleted || e.Old == nil:
+	case e.Deleted || was == nil || e.Generation != was.GetGeneration():
 		return true, false
-	case e.New == nil:
-		return e.Generation != e.Old.GetGeneration(), false
-	case apply.Content(e.Old.Object) != apply.Content(e.New.Object) || e.Generation != e.Old.GetGeneration():
+	case is == nil:
+		return false, false
+	case apply.Content(was.Object) != apply.Content(is.Object):
 		return true, false
 	}
-	return false, !slices.EqualFunc(apply.Conditions(e.Old), apply.Conditions(e.New), func(a, b corev2.Condition) bool {
+	return false, !slices.EqualFunc(apply.Conditions(was), apply.Conditions(is), func(a, b corev2.Condition) bool {
 		return a.Type == b.Type && a.Status == b.Status
 	})
 }

@@ -128,7 +128,7 @@ func (s *Standby) hold(xrs, others map[watch.Key]bool) {
 		}
 	}
 	take(xrs, func(e watch.Event) {
-		if e.Deleted || e.Old == nil || e.Old.GetGeneration() != e.Generation {
+		if e.Deleted || e.Old() == nil || e.Old().GetGeneration() != e.Generation {
 			s.Changed()
 		}
 	})

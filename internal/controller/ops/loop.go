@@ -87,17 +87,19 @@ func (l *loop) listen(fn func(watch.Event)) (stop func()) {
 
 // ended reports whether an event's object is gone, going or replaced.
 func ended(e watch.Event) bool {
-	return e.New == nil || e.New.GetDeletionTimestamp() != nil || e.Old != nil && e.Old.GetUID() != e.New.GetUID()
+	was, is := e.Old(), e.New()
+	return is == nil || is.GetDeletionTimestamp() != nil || was != nil && was.GetUID() != is.GetUID()
 }
 
 // changed queues a pass for any change but one of status, which only we write.
 func (l *loop) changed(e watch.Event) {
-	if !ended(e) && e.Old != nil && apply.Content(e.Old.Object) == apply.Content(e.New.Object) {
+	was := e.Old()
+	if !ended(e) && was != nil && apply.Content(was.Object) == apply.Content(e.New().Object) {
 		return
 	}
-	if ended(e) && e.Old != nil && e.Old.GetDeletionTimestamp() == nil {
+	if ended(e) && was != nil && was.GetDeletionTimestamp() == nil {
 		l.mu.Lock()
-		if it := l.items[e.Name.Name]; it != nil && it.uid == e.Old.GetUID() {
+		if it := l.items[e.Name.Name]; it != nil && it.uid == was.GetUID() {
 			it.cancel()
 		}
 		l.mu.Unlock()

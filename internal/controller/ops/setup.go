@@ -13,7 +13,6 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
-	"github.com/stillplane/stillplane/internal/apply"
 	"github.com/stillplane/stillplane/internal/compose"
 	"github.com/stillplane/stillplane/internal/controller/composite"
 	"github.com/stillplane/stillplane/internal/controller/rights"
@@ -92,11 +91,11 @@ func (c *controllers) functionsOf(name string) string {
 // its spec alone, or its own status would cut every backoff short.
 func (c *controllers) operationChanged(e watch.Event) {
 	c.index.refresh(e.Name.Name)
-	if e.New == nil {
+	if e.New() == nil {
 		c.witnesses.setLineage(e.Name.Name, nil)
 	}
 	priority := queue.High // One that a user made goes first.
-	for _, p := range append(parentsOf(e.Old), parentsOf(e.New)...) {
+	for _, p := range append(parentsOf(e.Old()), parentsOf(e.New())...) {
 		parents := c.crons
 		if p.label == opsv1alpha1.LabelWatchOperationName {
 			parents = c.watches
@@ -107,8 +106,7 @@ func (c *controllers) operationChanged(e watch.Event) {
 	switch {
 	case ended(e):
 		c.operations.changed(e)
-	// One that we created is in the cache before its first event.
-	case e.Old == nil || e.Old.GetGeneration() != e.New.GetGeneration() || len(apply.Conditions(e.New)) == 0:
+	case e.Old() == nil || e.Old().GetGeneration() != e.Generation:
 		c.operations.queue.Add(e.Name.Name, priority)
 	}
 }

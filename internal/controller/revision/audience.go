@@ -60,8 +60,7 @@ func (a *audience) live(ctx context.Context) (uses, error) {
 	return us, nil
 }
 
-// mayDiffer reports whether an update may have changed what an object uses. Core's
-// own writes reach the cache before their events, which then show no old state.
-func (a *audience) mayDiffer(e watch.Event) bool {
-	return watch.Version(e.Old) >= watch.Version(e.New) || useOf(e.Old, a.layout) != useOf(e.New, a.layout)
+// frees reports whether a change may have left a revision unused.
+func (a *audience) frees(e watch.Event) bool {
+	return e.Deleted || e.Old() != nil && useOf(e.Old(), a.layout) != useOf(e.New(), a.layout)
 }

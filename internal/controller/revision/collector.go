@@ -150,7 +150,7 @@ func (c *collector) listen(ctx context.Context, comp *v1.Composition) (*audience
 	request := reconcile.Request{NamespacedName: client.ObjectKey{Name: comp.Name}}
 	for _, t := range served {
 		inf, stop := c.hub.Listen(watch.Key{GVK: schema.FromAPIVersionAndKind(t.APIVersion, t.Kind)}, func(e watch.Event) {
-			if !e.Initial && (e.Deleted || e.Old != nil && a.mayDiffer(e)) {
+			if !e.Initial && a.frees(e) {
 				c.queue.AddAfter(request, gather)
 			}
 		})

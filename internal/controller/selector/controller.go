@@ -80,7 +80,7 @@ func New(c *Controller) *Controller {
 
 // Notify takes in a change to an XR.
 func (c *Controller) Notify(e watch.Event) {
-	if e.Initial && !unanswered(e.New) {
+	if e.Initial && !unanswered(e.New()) {
 		c.queue.Add(e.Name, queue.Low)
 	} else {
 		c.queue.Add(e.Name, queue.High)
