@@ -167,7 +167,7 @@ func (p *Plan) noteSkipped(step xpv1.PipelineStep, given map[string]*fnv1.Creden
 func (p *Plan) absorb(step string, rsp *fnv1.RunFunctionResponse) error {
 	p.Context = rsp.GetContext()
 	p.Steps = append(p.Steps, Step{
-		Name: step, TTL: rsp.GetMeta().GetTtl().AsDuration(), Requirements: rsp.GetRequirements(), desired: rsp.GetDesired(),
+		Name: step, TTL: rsp.GetMeta().GetTtl().AsDuration(), Requirements: rsp.GetRequirements(), Desired: rsp.GetDesired(),
 	})
 	for _, c := range rsp.GetConditions() {
 		if t := corev2.ConditionType(c.GetType()); !xpv1.IsSystemConditionType(t) {

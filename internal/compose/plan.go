@@ -82,7 +82,7 @@ type Step struct {
 	Name         string
 	TTL          time.Duration
 	Requirements *fnv1.Requirements
-	desired      *fnv1.State
+	Desired      *fnv1.State
 }
 
 // A FatalError is a step's fatal result.
@@ -129,9 +129,9 @@ func (p *Plan) Author(resource string, path []string) string {
 	var author string
 	var before *structpb.Value
 	for _, s := range p.Steps {
-		r := s.desired.GetComposite()
+		r := s.Desired.GetComposite()
 		if resource != "" {
-			r = s.desired.GetResources()[resource]
+			r = s.Desired.GetResources()[resource]
 		}
 		var v *structpb.Value
 		switch {

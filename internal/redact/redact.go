@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/stillplane/stillplane/internal/apply"
@@ -39,6 +40,19 @@ func (s *Secrets) Add(objects ...*unstructured.Unstructured) {
 				}
 			}
 		}
+	}
+}
+
+// AddDesired takes in the Secrets and connection details that a step desires. It
+// may quote one that is never applied.
+func (s *Secrets) AddDesired(state *fnv1.State) {
+	for _, r := range state.GetResources() {
+		if r.GetResource().GetFields()["kind"].GetStringValue() == "Secret" {
+			s.Add(&unstructured.Unstructured{Object: r.GetResource().AsMap()})
+		}
+	}
+	for _, v := range state.GetComposite().GetConnectionDetails() {
+		s.AddValue(string(v))
 	}
 }
 

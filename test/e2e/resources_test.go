@@ -124,6 +124,18 @@ func TestEditedSecretDataIsRepaired(t *testing.T) {
 	w.AtMost(1, m.Writes())
 }
 
+func TestAFailedPipelineCannotQuoteASecretThatItDesired(t *testing.T) {
+	w := parallel(t)
+	w.pipeline(func(c *h.Call) {
+		c.Put("s", w.Secrets(), "stringData: {password: swordfish}")
+		c.Fatal("swordfish is too weak")
+	})
+	w.xrs.Create("app", "spec: {}")
+	w.AwaitEvent("app", "[redacted] is too weak")
+	w.xrs.Await("app", h.Cond("Synced", "False"))
+	w.Must(same("the value in the XR", strings.Contains(h.JSON(w.xrs.Get("app")), "swordfish"), false))
+}
+
 func TestNestedXRsShareTheRootsLabel(t *testing.T) {
 	w := parallel(t)
 	parts := w.XRD("Part", h.Namespaced)

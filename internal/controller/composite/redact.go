@@ -20,6 +20,9 @@ func (p *pass) redact(message string) string {
 		}
 	}
 	if p.plan != nil {
+		for _, s := range p.plan.Steps {
+			values.AddDesired(s.Desired)
+		}
 		for _, r := range p.plan.Resources {
 			values.Add(r.Object)
 		}

@@ -69,15 +69,7 @@ func (a *attempt) call(ctx context.Context, function string, req *fnv1.RunFuncti
 	return rsp, err
 }
 
-// answered notes the Secrets that a step desires, as it may quote one that is
-// never applied.
-func (a *attempt) answered(rsp *fnv1.RunFunctionResponse) {
-	for _, r := range rsp.GetDesired().GetResources() {
-		if r.GetResource().GetFields()["kind"].GetStringValue() == "Secret" {
-			a.secrets.Add(&unstructured.Unstructured{Object: r.GetResource().AsMap()})
-		}
-	}
-}
+func (a *attempt) answered(rsp *fnv1.RunFunctionResponse) { a.secrets.AddDesired(rsp.GetDesired()) }
 
 func (a *attempt) Resources(ctx context.Context, sel *fnv1.ResourceSelector) ([]*unstructured.Unstructured, error) {
 	if err := a.freshen(ctx, sel); err != nil {
