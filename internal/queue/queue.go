@@ -42,6 +42,7 @@ func New[T comparable]() *Queue[T] {
 func (q *Queue[T]) Add(item T, p Priority) {
 	q.order.mu.Lock()
 	q.order.wanted[item] = max(q.order.wanted[item], p)
+	q.order.notePressure()
 	q.order.mu.Unlock()
 	q.items.Add(item)
 }
@@ -82,6 +83,8 @@ type order[T comparable] struct {
 	lines  [High + 1]list.List
 	ticket uint64
 	turns  int
+	// last is the item that was popped last, and popped its priority then.
+	last   T
 	popped Priority
 	lane   lane
 }
@@ -113,7 +116,7 @@ func (o *order[T]) push(item T) {
 
 // notePressure counts the item last popped, which may still wait for its slot.
 func (o *order[T]) notePressure() {
-	o.lane.pressed.Store(o.popped > Low || len(o.places) > o.lines[Low].Len())
+	o.lane.pressed.Store(o.popped > Low || o.wanted[o.last] > Low || len(o.places) > o.lines[Low].Len())
 }
 
 func placeOf[T comparable](e *list.Element) place[T] {
@@ -145,7 +148,7 @@ func (o *order[T]) Pop() T {
 	o.lines[chosen.priority].Remove(next)
 	delete(o.places, chosen.item)
 	delete(o.wanted, chosen.item)
-	o.popped = chosen.priority
+	o.last, o.popped = chosen.item, chosen.priority
 	o.notePressure()
 	return chosen.item
 }

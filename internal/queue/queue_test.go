@@ -173,6 +173,29 @@ func TestAnEditOvertakesOtherLanesStartUpWork(t *testing.T) {
 	})
 }
 
+func TestAnEditOfTheItemThatWaitsForASlotOvertakesToo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, queues := NewScheduler(4), make([]*Queue[int], 100)
+		var passes, passesAtEdit atomic.Int32
+		for i := range queues {
+			queues[i] = New[int]()
+			queues[i].Add(0, Low)
+			go queues[i].Run(t.Context(), s, func(int, Priority, *Slot) {
+				if n := passes.Add(1); i == 99 {
+					passesAtEdit.CompareAndSwap(0, n)
+				}
+				time.Sleep(time.Second)
+			})
+			synctest.Wait()
+		}
+		queues[99].Add(0, High)
+		time.Sleep(time.Hour)
+		if n := passesAtEdit.Load(); n < 1 || n > 8 {
+			t.Errorf("the edited item was pass %d; want at most 8", n)
+		}
+	})
+}
+
 func TestHungLanesLeaveRoom(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := NewScheduler(100)
