@@ -52,7 +52,7 @@ func (p *pass) collect(ctx context.Context, leaving []found) (going []found, err
 	var mu sync.Mutex
 	inParallel(doomed, func(f found) {
 		// It skips the pair's throttle: while it waited there, what was confirmed could change.
-		failure := p.commit(ctx, func(ctx context.Context) error { return p.delete(ctx, f) })
+		failure := p.commit(ctx, func(ctx context.Context) error { return p.guard(func() error { return p.delete(ctx, f) }) })
 		mu.Lock()
 		defer mu.Unlock()
 		switch {

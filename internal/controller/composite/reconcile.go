@@ -111,12 +111,14 @@ func (x *xr) reconcile(t turn) {
 	ctx, cancel := context.WithTimeoutCause(t.ctx, passTimeout, errTimeout)
 	defer cancel()
 
-	err := queue.Guard(x.kind.log, x.name, func() error { return p.run(ctx) })
+	err := p.guard(func() error { return p.run(ctx) })
 	if t.ctx.Err() == nil && !p.released && !errors.Is(err, errStale) && !selector.Premature(err, x.memory.failures) {
-		err = queue.Guard(x.kind.log, x.name, func() error { return p.report(t.ctx, err) })
+		err = p.guard(func() error { return p.report(t.ctx, err) })
 	}
 	p.finish(err, time.Since(began))
 }
+
+func (p *pass) guard(step func() error) error { return queue.Guard(p.kind.log, p.name, step) }
 
 func (p *pass) run(ctx context.Context) (err error) {
 	if err := p.Limiter.Wait(ctx); err != nil {

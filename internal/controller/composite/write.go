@@ -68,7 +68,9 @@ func (p *pass) sendAll(ctx context.Context) {
 		due[0].err = p.send(ctx, due[0])
 		return
 	}
-	inParallel(due, func(t *task) { t.err = p.pair.throttle.Do(ctx, func() error { return p.send(ctx, t) }) })
+	inParallel(due, func(t *task) {
+		t.err = p.pair.throttle.Do(ctx, func() error { return p.guard(func() error { return p.send(ctx, t) }) })
+	})
 }
 
 func inParallel[T any](items []T, do func(T)) {
