@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	h "github.com/stillplane/stillplane/test/harness"
 )
@@ -221,4 +222,26 @@ func TestAStepUsesAnExistingExternalRevision(t *testing.T) {
 	w.Revisions().AwaitGone(used.Name())
 	w.Settle()
 	w.revisionFor(image, untouched(theirs))
+}
+
+func TestAStepsFunctionThatCameAndWentUnseenIsMadeAgain(t *testing.T) {
+	w := alone(t)
+	apps, first, image := w.XRD("App", h.Cluster), w.pin("first", "v1.0.0"), w.pin("fn", "v1.0.0")
+	w.Composition("first", apps, step(first))
+	w.revisionFor(first, h.Not("status.endpoint", nil))
+	const both = "/function"
+	w.Proxy().Lag(both, time.Hour)
+	defer w.Proxy().Heal(both)
+	w.Composition("a", apps, step(image))
+	old := w.revisionFor(image)
+	w.Settle()
+
+	w.FunctionRevisions().Patch(old.Name(), "metadata: {finalizers: null}")
+	w.FunctionRevisions().Delete(old.Name())
+	w.functions.Delete(functionOf(old))
+	// The watches cannot resume after this, and their lists are the same as before.
+	w.RestartAPIServer()
+	w.Proxy().Heal(both)
+	w.Proxy().Cut(both)
+	w.revisionFor(image, h.Not("metadata.uid", old.UID()))
 }

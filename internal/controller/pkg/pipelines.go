@@ -109,6 +109,20 @@ func (p *pipelines) sources() (sources []source.Source) {
 	return sources
 }
 
+// functions returns the Functions of all the images that steps name.
+func (p *pipelines) functions(ctx context.Context) (names []string) {
+	for _, k := range p.watched {
+		list := k.list.DeepCopyObject().(client.ObjectList)
+		// A cached list fails only while shutting down.
+		_ = p.cache.List(ctx, list, client.UnsafeDisableDeepCopy)
+		items, _ := apimeta.ExtractList(list)
+		for _, item := range items {
+			names = append(names, functionsIn(item.(client.Object))...)
+		}
+	}
+	return names
+}
+
 // images returns those of one Function that steps name, as the cache has it.
 func (p *pipelines) images(ctx context.Context, function string) (sets.Set[string], error) {
 	found := sets.New[string]()

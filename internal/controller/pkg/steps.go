@@ -44,6 +44,7 @@ func (m *manager) setupSteps() error {
 		Gone: func(ctx context.Context, name string) error { return s.pass(ctx, name, nil) },
 	}
 	return loop.Start(m.Env, append(p.sources(),
+		m.AfterRelist(p.functions),
 		m.Watch(&pkgv1.Function{}, steady.Itself, steady.Edited()),
 		m.Watch(&pkgv1.FunctionRevision{}, func(_ context.Context, o client.Object) []string {
 			if !fnref.ForSteps(o) {

@@ -65,11 +65,16 @@ func (a *Alarm) ring() {
 
 // Source gives a pass to each cached object of a kind whenever the Alarm rings.
 func (a *Alarm) Source(cache client.Reader, list client.ObjectList) source.Source {
+	return a.SourceOf(func(ctx context.Context) []string { return Names(ctx, cache, list) })
+}
+
+// SourceOf gives a pass to each of some names whenever the Alarm rings.
+func (a *Alarm) SourceOf(names func(context.Context) []string) source.Source {
 	return source.Func(func(ctx context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		a.listeners = append(a.listeners, func() {
-			for _, name := range Names(ctx, cache, list) {
+			for _, name := range names(ctx) {
 				q.AddAfter(reconcile.Request{NamespacedName: client.ObjectKey{Name: name}}, gathering)
 			}
 		})

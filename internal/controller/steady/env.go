@@ -142,6 +142,12 @@ func (e *Env) afterRelist(o client.Object) (source.Source, error) {
 	return e.relists.Source(e.Client, list.(client.ObjectList)), nil
 }
 
+// AfterRelist returns a source for the names of objects that ought to exist. One
+// that came and went while events were lost is in no list.
+func (e *Env) AfterRelist(names func(context.Context) []string) source.Source {
+	return e.relists.SourceOf(names)
+}
+
 // Edited passes changes to an object's spec, labels or annotations, and so not
 // our status writes, which would cut every backoff short.
 func Edited() predicate.Predicate {
