@@ -42,7 +42,8 @@ func (e *Env) HeapMiB() float64 {
 		_, err := httpGet(e.T.Context(), e.suite.core.profile, "/debug/pprof/heap?gc=1")
 		e.Must(err)
 	}
-	return e.Metrics().Sum("go_memstats_heap_alloc_bytes") / (1 << 20)
+	// What is allocated would count the garbage that writing the profile has left.
+	return e.Metrics().Sum("go_gc_heap_live_bytes") / (1 << 20)
 }
 
 // Profile returns one of core's profiles, such as "heap" or "profile?seconds=5".
