@@ -12,13 +12,13 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
-// A body is one state of an object. What a watch delivers is kept as JSON,
-// which takes a fifth of the memory of maps and which the garbage collector
-// need not scan.
+// A body is one state of an object. What a watch delivers is kept as compressed
+// JSON, which takes a fraction of the memory of maps and which the garbage
+// collector need not scan.
 type body struct {
 	// held is set, and json is not, if the object came from a read or a write.
 	held *unstructured.Unstructured
-	json []byte
+	json packed
 
 	mu sync.Mutex
 	// decoded serves a burst of reads, and lasts until the next collection.
@@ -38,13 +38,15 @@ func (b *body) open(gvk schema.GroupVersionKind) *unstructured.Unstructured {
 	if o := b.decoded.Value(); o != nil {
 		return o
 	}
-	object, err := decodeObject(b.json)
-	if err != nil {
-		panic(fmt.Sprintf("JSON that was checked on arrival does not decode: %v", err))
-	}
-	o := &unstructured.Unstructured{Object: object}
+	o := &unstructured.Unstructured{}
+	b.json.unpack(func(json []byte) {
+		var err error
+		if o.Object, err = decodeObject(json); err != nil {
+			panic(fmt.Sprintf("JSON that was checked on arrival does not decode: %v", err))
+		}
+	})
 	// The items of a built-in kind's list do not name their kind.
-	if object["kind"] == nil {
+	if o.Object["kind"] == nil {
 		o.SetGroupVersionKind(gvk)
 	}
 	b.decoded = weak.Make(o)

@@ -54,7 +54,7 @@ func TestDecodingAgreesWithKubernetes(t *testing.T) {
 }
 
 func TestBodyOutlivesItsDecodedForm(t *testing.T) {
-	b := &body{json: []byte(`{"metadata": {"name": "a"}}`)}
+	b := &body{json: new(packer).pack([]byte(`{"metadata": {"name": "a"}}`))}
 	for range 3 {
 		o := b.open(schema.GroupVersionKind{Version: "v1", Kind: "Secret"})
 		if o.GetName() != "a" || o.GetKind() != "Secret" || o.GetAPIVersion() != "v1" {
@@ -71,7 +71,7 @@ func TestWatchStreamEndsCleanlyWhereverItIsCut(t *testing.T) {
 	const first = `{"type":"ADDED","object":{"metadata":{"name":"a","resourceVersion":"7"}}}`
 	const stream = first + "\n" + `{"object":{"kind":"Status","status":"Failure","reason":"Expired","code":410},"type":"ERROR"}`
 	for n := range len(stream) + 1 {
-		s := events{decoder: jsontext.NewDecoder(iotest.OneByteReader(strings.NewReader(stream[:n])))}
+		s := events{packer: &packer{}, decoder: jsontext.NewDecoder(iotest.OneByteReader(strings.NewReader(stream[:n])))}
 		var got []string
 		_, o, err := s.Decode()
 		for ; err == nil; _, o, err = s.Decode() {

@@ -145,29 +145,3 @@ func (h *Hub) release(inf *Informer) {
 		inf.stop()
 	}
 }
-
-type subscribers map[*Subscriber]struct{}
-
-func (ss subscribers) appendTo(list []*Subscriber) []*Subscriber {
-	for s := range ss {
-		list = append(list, s)
-	}
-	return list
-}
-
-func join[K comparable](index map[K]subscribers, k K, s *Subscriber) {
-	if index[k] == nil {
-		index[k] = subscribers{}
-	}
-	index[k][s] = struct{}{}
-}
-
-// leave reports whether s was the last subscriber under k.
-func leave[K comparable](index map[K]subscribers, k K, s *Subscriber) bool {
-	delete(index[k], s)
-	if len(index[k]) > 0 {
-		return false
-	}
-	delete(index, k)
-	return true
-}

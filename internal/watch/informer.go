@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"sync"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/tools/cache"
@@ -35,10 +35,11 @@ const (
 // An Informer keeps the objects of one Key. The objects it returns are shared
 // and must not be modified.
 type Informer struct {
-	hub   *Hub
-	key   Key
-	users int // Guarded by hub.mu.
-	stop  context.CancelFunc
+	hub    *Hub
+	key    Key
+	users  int // Guarded by hub.mu.
+	stop   context.CancelFunc
+	packer packer
 
 	// settled is closed by the first attempt to watch, however that ends.
 	settled chan struct{}
@@ -82,7 +83,6 @@ func newInformer(h *Hub, key Key) *Informer {
 		byName:    map[types.NamespacedName]subscribers{},
 		byLabels:  map[selection]subscribers{},
 		selectors: map[selection]labels.Selector{},
-		refused:   subscribers{},
 	}
 }
 
@@ -114,7 +114,7 @@ func (inf *Informer) ready(ctx context.Context, s *Subscriber) error {
 		return nil
 	}
 	if s != nil {
-		inf.refused[s] = struct{}{}
+		inf.refused.add(s)
 	}
 	return fmt.Errorf("cannot watch %s: %w", inf.key.GVK.GroupKind(), waited)
 }
@@ -188,7 +188,7 @@ func (inf *Informer) setHealth(err error) {
 	switch _, unknown := errors.AsType[*UnknownKindError](err); {
 	case err == nil:
 		waiting = inf.refused.appendTo(nil)
-		clear(inf.refused)
+		inf.refused = subscribers{}
 		inf.denied, inf.believed = time.Time{}, false
 	case inf.position != 0 && !inf.believed && (unknown || apierrors.IsForbidden(err)):
 		waiting = inf.deny()
@@ -213,14 +213,14 @@ func (inf *Informer) deny() []*Subscriber {
 		}
 		return nil
 	}
-	all := maps.Clone(inf.refused)
+	all := inf.refused.appendTo(nil)
 	for _, ss := range inf.byName {
-		maps.Copy(all, ss)
+		all = ss.appendTo(all)
 	}
 	for _, ss := range inf.byLabels {
-		maps.Copy(all, ss)
+		all = ss.appendTo(all)
 	}
-	return all.appendTo(nil)
+	return sets.New(all...).UnsortedList()
 }
 
 // listAndWatch returns when the watch cannot be resumed from its position.

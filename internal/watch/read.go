@@ -79,7 +79,7 @@ func (inf *Informer) Live(ctx context.Context, name types.NamespacedName) (*unst
 		// The watch moved during the read, so the object may exist by now.
 	case e != nil:
 		e.gone = true
-	case inf.key.Label == "" && inf.byName[name] != nil:
+	case inf.key.Label == "" && !inf.byName[name].empty():
 		// With a label filter, the object could appear and cause no event.
 		inf.absent[name] = struct{}{}
 	}
@@ -131,7 +131,7 @@ func (inf *Informer) list(ctx context.Context, sel selection) ([]*unstructured.U
 
 // shed frees the body of a lazy entry that nobody reads any more.
 func (inf *Informer) shed(name types.NamespacedName, e *entry) {
-	if !inf.key.Lazy || e == nil || e.body == nil || inf.byName[name] != nil {
+	if !inf.key.Lazy || e == nil || e.body == nil || !inf.byName[name].empty() {
 		return
 	}
 	for sel := range inf.byLabels {

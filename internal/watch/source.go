@@ -36,7 +36,7 @@ func (s *source) ListWithContext(ctx context.Context, o metav1.ListOptions) (run
 	o.ResourceVersion, o.LabelSelector = "", s.inf.key.Label
 	h := s.inf.hub
 	if !s.inf.key.Lazy {
-		list, err := listEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o))
+		list, err := listEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o), &s.inf.packer)
 		s.err = err
 		return list, err
 	}
@@ -56,7 +56,7 @@ func (s *source) WatchWithContext(ctx context.Context, o metav1.ListOptions) (w 
 	if h := s.inf.hub; s.inf.key.Lazy {
 		w, err = h.metadata.Resource(s.mapping.Resource).Namespace(s.namespace).Watch(ctx, o)
 	} else {
-		w, err = watchEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o))
+		w, err = watchEncoded(ctx, h.collection(s.mapping.Resource, s.namespace, o), &s.inf.packer)
 	}
 	// A list alone does not make the informer healthy: watch is its own verb.
 	if s.err = err; err == nil {

@@ -1,7 +1,6 @@
 package watch
 
 import (
-	"bytes"
 	"cmp"
 	"fmt"
 	"reflect"
@@ -246,7 +245,7 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 			report(name, old, e, false)
 		case inf.key.Lazy:
 			e.body = old.body
-		case !bytes.Equal(old.body.json, e.body.json) && !reflect.DeepEqual(old.body.open(inf.key.GVK), e.body.open(inf.key.GVK)):
+		case !old.body.json.equal(e.body.json) && !reflect.DeepEqual(old.body.open(inf.key.GVK), e.body.open(inf.key.GVK)):
 			report(name, old, e, false)
 		}
 	}

@@ -325,7 +325,7 @@ func (s *Subscriber) dropBefore(pass int) {
 		if used < pass {
 			delete(s.informers, inf)
 			inf.mu.Lock()
-			delete(inf.refused, s)
+			inf.refused.remove(s)
 			inf.mu.Unlock()
 			s.hub.release(inf)
 		}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"slices"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -55,14 +54,14 @@ func (d quickDecoder) Decode(data []byte, defaults *schema.GroupVersionKind, int
 // An encoded is an object of which only what names and orders it is decoded.
 type encoded struct {
 	metav1.PartialObjectMetadata
-	json []byte
+	json packed
 }
 
 func (e *encoded) DeepCopyObject() runtime.Object {
-	return &encoded{*e.DeepCopy(), slices.Clone(e.json)}
+	return &encoded{*e.DeepCopy(), e.json}
 }
 
-func newEncoded(data []byte) (*encoded, error) {
+func newEncoded(data []byte, p *packer) (*encoded, error) {
 	var head struct {
 		Metadata *struct {
 			Name            string `json:"name"`
@@ -74,7 +73,7 @@ func newEncoded(data []byte) (*encoded, error) {
 	if err := json.Unmarshal(data, &head, lenient...); err != nil {
 		return nil, fmt.Errorf("cannot decode an object: %w", err)
 	}
-	m, e := head.Metadata, &encoded{json: data}
+	m, e := head.Metadata, &encoded{json: p.pack(data)}
 	if m == nil {
 		return nil, errors.New("cannot decode an object: it has no metadata")
 	}
@@ -90,7 +89,7 @@ func (h *Hub) collection(r schema.GroupVersionResource, namespace string, o meta
 	return h.rest.Get().AbsPath(append(path, r.Resource)...).SpecificallyVersionedParams(&o, metav1.ParameterCodec, metav1.SchemeGroupVersion)
 }
 
-func listEncoded(ctx context.Context, request *rest.Request) (runtime.Object, error) {
+func listEncoded(ctx context.Context, request *rest.Request, p *packer) (runtime.Object, error) {
 	result := request.Do(ctx)
 	if err := result.Error(); err != nil {
 		return nil, err
@@ -106,14 +105,14 @@ func listEncoded(ctx context.Context, request *rest.Request) (runtime.Object, er
 	}
 	list := &metainternal.List{ListMeta: page.Metadata, Items: make([]runtime.Object, len(page.Items))}
 	for i, item := range page.Items {
-		if list.Items[i], err = newEncoded(item); err != nil {
+		if list.Items[i], err = newEncoded(item, p); err != nil {
 			return nil, err
 		}
 	}
 	return list, nil
 }
 
-func watchEncoded(ctx context.Context, request *rest.Request) (apiwatch.Interface, error) {
+func watchEncoded(ctx context.Context, request *rest.Request, p *packer) (apiwatch.Interface, error) {
 	stream, err := request.Param("watch", "true").Stream(ctx)
 	if net.IsProbableEOF(err) || net.IsTimeout(err) {
 		return apiwatch.NewEmptyWatch(), nil // The reflector then resumes, and need not list.
@@ -122,13 +121,14 @@ func watchEncoded(ctx context.Context, request *rest.Request) (apiwatch.Interfac
 		return nil, err
 	}
 	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")
-	return apiwatch.NewStreamWatcherWithLogger(klog.FromContext(ctx), events{stream, jsontext.NewDecoder(stream, lenient...)}, reporter), nil
+	return apiwatch.NewStreamWatcherWithLogger(klog.FromContext(ctx), events{stream, jsontext.NewDecoder(stream, lenient...), p}, reporter), nil
 }
 
 // events decodes the stream of a watch.
 type events struct {
 	stream  io.Closer
 	decoder *jsontext.Decoder
+	packer  *packer
 }
 
 func (s events) Close() { _ = s.stream.Close() }
@@ -148,6 +148,6 @@ func (s events) Decode() (apiwatch.EventType, runtime.Object, error) {
 		status := &metav1.Status{}
 		return event.Type, status, stdjson.Unmarshal(event.Object, status)
 	}
-	o, err := newEncoded(event.Object)
+	o, err := newEncoded(event.Object, s.packer)
 	return event.Type, o, err
 }

@@ -1,0 +1,55 @@
+package watch
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/klauspost/compress/s2"
+)
+
+func TestPackedJSONComesBackWhole(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 1))
+	var p packer
+	var texts []string
+	var all []packed
+	for range 5000 {
+		text := randomJSON(r, 4)
+		// Some are longer than a dictionary, and than the compressor's window.
+		for r.IntN(200) == 0 && len(text) < 100<<10 {
+			text = strings.Repeat(text+randomJSON(r, 4), 1+r.IntN(3000))
+		}
+		texts, all = append(texts, text), append(all, p.pack([]byte(text)))
+	}
+	dictionaries := map[*s2.Dict]bool{}
+	for i, text := range texts {
+		dictionaries[all[i].dictionary] = true
+		all[i].unpack(func(got []byte) {
+			if string(got) != text {
+				t.Fatalf("number %d: got %q, want %q", i, got, text)
+			}
+		})
+		if !all[i].equal(p.pack([]byte(text))) || all[i].equal(p.pack([]byte(text+" "))) {
+			t.Fatalf("number %d does not compare by its text", i)
+		}
+	}
+	if len(dictionaries) != 4 {
+		t.Errorf("got %d dictionaries, want none and three more", len(dictionaries))
+	}
+}
+
+func TestWhatObjectsHaveInCommonIsKeptOnce(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 1))
+	var common strings.Builder
+	for range 100 {
+		fmt.Fprintf(&common, "%x", r.Uint64())
+	}
+	var p packer
+	for i := range 2 * firstDictionary {
+		text := fmt.Appendf(nil, `{"name":"%x","spec":%q}`, r.Uint64(), common.String())
+		if size := len(p.pack(text).data); i >= firstDictionary && size > len(text)/10 {
+			t.Fatalf("number %d takes %d bytes of %d", i, size, len(text))
+		}
+	}
+}
