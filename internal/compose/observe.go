@@ -13,6 +13,8 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/utils/ptr"
+
+	"github.com/stillplane/stillplane/internal/xfn"
 )
 
 // observe builds the observed state that every step sees.
@@ -31,7 +33,11 @@ func (c Composer) observe(ctx context.Context, in Input) (*fnv1.State, error) {
 }
 
 func (c Composer) observeOne(ctx context.Context, o *unstructured.Unstructured) (*fnv1.Resource, error) {
-	body, err := structpb.NewStruct(o.Object)
+	encode := structpb.NewStruct
+	if c.Sealed {
+		encode = xfn.Seal
+	}
+	body, err := encode(o.Object)
 	if err != nil {
 		return nil, fmt.Errorf("cannot encode it: %w", err)
 	}

@@ -45,6 +45,10 @@ type Composer struct {
 	// Pipeline, if set, takes the steps through the response cache and the inspector.
 	Pipeline *xfn.Pipeline
 
+	// Sealed saves work when Run and Pipeline only pass the observed objects on:
+	// see xfn.Seal.
+	Sealed bool
+
 	Source xfn.Source
 
 	// Secrets supplies credentials and connection details. The default is Source.

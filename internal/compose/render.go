@@ -76,8 +76,7 @@ func (r *Resource) complete(xr, observed *unstructured.Unstructured) error {
 	if err != nil {
 		return err
 	}
-	from := xr.GetLabels()
-	if name, ns := from[xcrd.LabelKeyClaimName], from[xcrd.LabelKeyClaimNamespace]; name != "" && ns != "" {
+	if name, ns := label(xr, xcrd.LabelKeyClaimName), label(xr, xcrd.LabelKeyClaimNamespace); name != "" && ns != "" {
 		labels[xcrd.LabelKeyClaimName], labels[xcrd.LabelKeyClaimNamespace] = name, ns
 	}
 	keepBlankClaim(labels, observed)
@@ -107,7 +106,13 @@ func keepBlankClaim(labels map[string]any, observed *unstructured.Unstructured) 
 
 // rootOf returns the name of the outermost XR, which nested ones carry too.
 func rootOf(xr *unstructured.Unstructured) string {
-	return cmp.Or(xr.GetLabels()[xcrd.LabelKeyNamePrefixForComposed], xr.GetName())
+	return cmp.Or(label(xr, xcrd.LabelKeyNamePrefixForComposed), xr.GetName())
+}
+
+// label does without the copy of all labels that GetLabels makes.
+func label(o *unstructured.Unstructured, key string) string {
+	value, _, _ := unstructured.NestedString(o.Object, "metadata", "labels", key)
+	return value
 }
 
 // tie marks the object as the XR's, under a name unless that is empty, and

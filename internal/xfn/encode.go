@@ -25,9 +25,8 @@ var encoders = sync.Pool{New: func() any { return new(encoder) }}
 // fifth of core's CPU, so the observed and desired states are written here and
 // the rest is left to it.
 func encodeRequest(req *fnv1.RunFunctionRequest, use func([]byte)) error {
-	e, _ := encoders.Get().(*encoder)
+	e := newEncoder()
 	defer encoders.Put(e)
-	e.buf, e.err = e.buf[:0], nil
 	e.message(&fnv1.RunFunctionRequest{Meta: req.GetMeta()})
 	e.state(2, req.GetObserved())
 	e.state(3, req.GetDesired())
@@ -63,6 +62,13 @@ type encoder struct {
 	err error
 	// keys is a stack: the sorted keys of each map that is being written.
 	keys []string
+}
+
+// newEncoder returns an encoder that is to be put back in the pool.
+func newEncoder() *encoder {
+	e, _ := encoders.Get().(*encoder)
+	e.buf, e.err = e.buf[:0], nil
+	return e
 }
 
 func (e *encoder) message(m proto.Message) {
@@ -155,7 +161,21 @@ func (e *encoder) resource(field protowire.Number, r *fnv1.Resource) {
 }
 
 func (e *encoder) object(field protowire.Number, s *structpb.Struct) {
-	e.nested(field, func() { entries(e, 1, s.GetFields(), (*encoder).value) })
+	e.nested(field, func() {
+		// That is how a sealed one looks.
+		if len(s.GetFields()) == 0 {
+			e.buf = append(e.buf, s.ProtoReflect().GetUnknown()...)
+		}
+		entries(e, 1, s.GetFields(), (*encoder).value)
+	})
+}
+
+func (e *encoder) list(n int, write func(i int)) {
+	e.nested(6, func() {
+		for i := range n {
+			write(i)
+		}
+	})
 }
 
 func (e *encoder) value(field protowire.Number, v *structpb.Value) {
@@ -172,11 +192,8 @@ func (e *encoder) value(field protowire.Number, v *structpb.Value) {
 		case *structpb.Value_StructValue:
 			e.object(5, v.StructValue)
 		case *structpb.Value_ListValue:
-			e.nested(6, func() {
-				for _, item := range v.ListValue.GetValues() {
-					e.value(1, item)
-				}
-			})
+			items := v.ListValue.GetValues()
+			e.list(len(items), func(i int) { e.value(1, items[i]) })
 		}
 	})
 }

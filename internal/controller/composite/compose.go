@@ -32,7 +32,9 @@ func (p *pass) compose(ctx context.Context) (err error) {
 	}
 	p.source.code = p.Functions.codeOf(ctx, in.Revision.Pipeline)
 	p.pipeline = p.Pipelines.ForXR(p.live, p.selection.CompositionName, p.Functions.Locator(p.deps))
-	p.plan, err = compose.Composer{Run: p.call, Pipeline: p.pipeline, Source: p.source, StrictReadiness: p.StrictReadiness}.Compose(ctx, in)
+	p.plan, err = compose.Composer{
+		Run: p.call, Pipeline: p.pipeline, Sealed: p.Pipelines.Inspector == nil, Source: p.source, StrictReadiness: p.StrictReadiness,
+	}.Compose(ctx, in)
 	p.events = append(p.events, p.plan.Events()...)
 	// A hint could be the very cause of a failure.
 	if p.memory.hints = nil; err != nil {

@@ -89,7 +89,7 @@ func (p *pass) decide(ctx context.Context) error {
 		if t.err = p.locate(ctx, t); t.err == nil && (t.live == nil || !p.deleting() || p.controls(t.live)) {
 			p.judge(ctx, t)
 		}
-		if xcrd.GetCompositionResourceName(t.Object) != "" {
+		if name, _, _ := unstructured.NestedString(t.Object.Object, "metadata", "annotations", xcrd.AnnotationKeyCompositionResourceName); name != "" {
 			t.memory.annotated = t.ref.Identity()
 		}
 	}

@@ -12,8 +12,8 @@ import (
 
 // refs lists the desired resources, and those others that are to stay listed.
 func (p *pass) refs(others ...[]found) []compose.Ref {
-	var refs []compose.Ref
-	listed := map[compose.Identity]bool{}
+	refs := make([]compose.Ref, 0, len(p.tasks))
+	listed := make(map[compose.Identity]bool, len(p.tasks))
 	add := func(r compose.Ref) {
 		if !listed[r.Identity()] {
 			listed[r.Identity()], refs = true, append(refs, r)
