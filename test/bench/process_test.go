@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+
+	"k8s.io/client-go/discovery"
 )
 
 func (w *bench) cpuSeconds() float64 { return w.Metrics().Sum("process_cpu_seconds_total") }
@@ -49,14 +51,27 @@ func cpuOf(pid int) float64 {
 
 // profile saves one of core's profiles in the directory $PROFILES, if that is
 // set. The function that it returns waits until that is done.
-func (w *bench) profile(file, name string) (wait func()) {
+func (w *bench) profile(file, name string) (wait func()) { return w.save(file, name, w.Profile) }
+
+// profileServer is profile for the API server.
+func (w *bench) profileServer(file, name string) (wait func()) {
+	return w.save(file, name, func(name string) ([]byte, error) {
+		server, err := discovery.NewDiscoveryClientForConfig(w.Plane().Config())
+		if err != nil {
+			return nil, err
+		}
+		return server.RESTClient().Get().RequestURI("/debug/pprof/" + name).DoRaw(w.b.Context())
+	})
+}
+
+func (w *bench) save(file, name string, fetch func(name string) ([]byte, error)) (wait func()) {
 	dir := os.Getenv("PROFILES")
 	if dir == "" {
 		return func() {}
 	}
 	var saving sync.WaitGroup
 	saving.Go(func() {
-		data, err := w.Profile(name)
+		data, err := fetch(name)
 		if err == nil {
 			err = os.WriteFile(filepath.Join(dir, w.side+"-"+file+".pprof"), data, 0o600)
 		}
