@@ -71,7 +71,7 @@ func TestAListenerHearsOfWhatExistsAndWhatChanges(t *testing.T) {
 	w.equal("the deleted object is named", slices.Contains(inf.Names(), w.name("a")), false)
 }
 
-func TestAListenerHearsOfEveryStateThatReadersSaw(t *testing.T) {
+func TestAListenerHearsOfWritesThatOutranTheWatch(t *testing.T) {
 	w := newWorld(t)
 	w.set("a", "one")
 	var mu sync.Mutex
@@ -80,7 +80,7 @@ func TestAListenerHearsOfEveryStateThatReadersSaw(t *testing.T) {
 		mu.Lock()
 		defer mu.Unlock()
 		if !e.Initial && len(e.Name.Name) == 1 {
-			heard = append(heard, value(e.Old())+">"+value(e.New()))
+			heard = append(heard, value(e.Old())+">"+value(e.New())+map[bool]string{true: " listed"}[e.Listed])
 		}
 	})
 	defer stop()
@@ -106,7 +106,7 @@ func TestAListenerHearsOfEveryStateThatReadersSaw(t *testing.T) {
 		inf.Record(w.set("a", "five"))
 		w.set("a", "four")
 	})
-	expect("a write that was undone while the watch was down", "four>five", "five>four")
+	expect("a write that was undone while the watch was down", "four>five listed", "five>four listed")
 }
 
 func TestTopics(t *testing.T) {

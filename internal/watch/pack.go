@@ -82,6 +82,9 @@ func (p packed) unpack(use func(json []byte)) {
 }
 
 func (p packed) equal(other packed) (same bool) {
+	if p.data == nil || other.data == nil {
+		return false
+	}
 	p.unpack(func(a []byte) { other.unpack(func(b []byte) { same = bytes.Equal(a, b) }) })
 	return same
 }

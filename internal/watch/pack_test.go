@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/klauspost/compress/s2"
 )
 
@@ -50,6 +51,16 @@ func TestWhatObjectsHaveInCommonIsKeptOnce(t *testing.T) {
 		text := fmt.Appendf(nil, `{"name":"%x","spec":%q}`, r.Uint64(), common.String())
 		if size := len(p.pack(text).data); i >= firstDictionary && size > len(text)/10 {
 			t.Fatalf("number %d takes %d bytes of %d", i, size, len(text))
+		}
+	}
+}
+
+func TestABookmarkIsNoSample(t *testing.T) {
+	const stream = `{"type":"BOOKMARK","object":{"metadata":{"resourceVersion":"7"}}} {"type":"ADDED","object":{"metadata":{"name":"a"}}}`
+	s := events{packer: &packer{}, decoder: jsontext.NewDecoder(strings.NewReader(stream))}
+	for want := range 2 {
+		if _, _, err := s.Decode(); err != nil || s.packer.count != want {
+			t.Fatalf("got %v and %d samples, want %d", err, s.packer.count, want)
 		}
 	}
 }

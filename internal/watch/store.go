@@ -26,6 +26,9 @@ type Event struct {
 	// Initial events report what existed when watching began.
 	Initial bool
 
+	// Listed events come from a list, so states before them may have gone unreported.
+	Listed bool
+
 	// version is zero if the change cannot be ordered against a read.
 	version       uint64
 	informer      *Informer
@@ -208,7 +211,7 @@ func (inf *Informer) replace(listed map[types.NamespacedName]*entry, position ui
 	var out []delivery
 	report := func(name types.NamespacedName, old, e *entry, deleted bool) {
 		d := inf.address(name, old, e, deleted)
-		d.event.Initial = inf.position == 0
+		d.event.Initial, d.event.Listed = inf.position == 0, true
 		// Versions may have restarted (a restored etcd) or stayed the same (a
 		// new schema), so no subscriber may take this for old news.
 		d.event.version = 0

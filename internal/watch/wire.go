@@ -73,9 +73,13 @@ func newEncoded(data []byte, p *packer) (*encoded, error) {
 	if err := json.Unmarshal(data, &head, lenient...); err != nil {
 		return nil, fmt.Errorf("cannot decode an object: %w", err)
 	}
-	m, e := head.Metadata, &encoded{json: p.pack(data)}
+	m, e := head.Metadata, &encoded{}
 	if m == nil {
 		return nil, errors.New("cannot decode an object: it has no metadata")
+	}
+	// A bookmark has no name. Those of an idle kind would fill its next dictionary.
+	if m.Name != "" {
+		e.json = p.pack(data)
 	}
 	e.Name, e.Namespace, e.ResourceVersion, e.Generation = m.Name, m.Namespace, m.ResourceVersion, m.Generation
 	return e, nil

@@ -62,5 +62,5 @@ func (a *audience) live(ctx context.Context) (uses, error) {
 
 // frees reports whether a change may have left a revision unused.
 func (a *audience) frees(e watch.Event) bool {
-	return e.Deleted || e.Old() != nil && useOf(e.Old(), a.layout) != useOf(e.New(), a.layout)
+	return e.Deleted || e.Listed || e.Old() != nil && useOf(e.Old(), a.layout) != useOf(e.New(), a.layout)
 }
