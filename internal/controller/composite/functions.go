@@ -3,12 +3,10 @@ package composite
 import (
 	"context"
 	"fmt"
-	"sync"
 
 	xpv1 "github.com/crossplane/crossplane/apis/v2/apiextensions/v1"
 	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
 	fnv1 "github.com/crossplane/function-sdk-go/proto/v1"
-	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/stillplane/stillplane/internal/apply"
@@ -24,8 +22,7 @@ type Functions struct {
 	Clients *xfn.Clients
 	Hub     *watch.Hub
 
-	// arrived has, by UID, the generation at which an upgrade's pods took over.
-	arrived sync.Map
+	upgrades
 }
 
 func functionTopic(name string) string { return "function/" + name }
@@ -33,10 +30,7 @@ func functionTopic(name string) string { return "function/" + name }
 // Changed takes in a change to a FunctionRevision. Either state may be nil.
 func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	was, is := fnref.Target(before), fnref.Target(after)
-	if before != nil && (after == nil || after.UID != before.UID) {
-		f.arrived.Delete(before.UID)
-	}
-	if !f.arrives(after) && was == is && fnref.Obstacle(before) == fnref.Obstacle(after) {
+	if !f.arrives(before, after) && was == is && fnref.Obstacle(before) == fnref.Obstacle(after) {
 		return
 	}
 	if was.Name != "" {
@@ -46,33 +40,6 @@ func (f *Functions) Changed(before, after *pkgv1.FunctionRevision) {
 	if key := fnref.KeyOf(after); key != "" && key != fnref.KeyOf(before) {
 		f.Hub.Publish(functionTopic(key))
 	}
-}
-
-func isUpgrade(r *pkgv1.FunctionRevision) bool {
-	return fnref.KeyOf(r) != "" && !fnref.ForSteps(r) && r.Spec.Revision > 1
-}
-
-// arrives reports whether an upgrade's pods have just become available. All of a
-// Function's revisions share one address, so until then the last one's pods may
-// have answered in its name. A pod that merely restarts wakes nobody.
-func (f *Functions) arrives(r *pkgv1.FunctionRevision) bool {
-	if !isUpgrade(r) {
-		return false
-	}
-	if c := r.GetCondition(pkgv1.TypeRuntimeHealthy); c.Status != corev1.ConditionTrue || c.ObservedGeneration != r.Generation {
-		return false
-	}
-	last, _ := f.arrived.Swap(r.UID, r.Generation)
-	return last != r.Generation
-}
-
-// inTransit reports whether a revision is an upgrade that has yet to arrive.
-func (f *Functions) inTransit(r *pkgv1.FunctionRevision) bool {
-	if !isUpgrade(r) {
-		return false
-	}
-	arrived, _ := f.arrived.Load(r.UID)
-	return arrived != r.Generation
 }
 
 // Active is fnref.Active, and makes deps depend on the answer.
@@ -107,7 +74,7 @@ func (f *Functions) codeOf(ctx context.Context, steps []xpv1.PipelineStep) (c co
 	for _, s := range steps {
 		// The step's call reports any error.
 		if active, _ := fnref.Active(ctx, f.Cache, compose.FunctionOf(s)); active != nil {
-			c.digest, c.mixed = apply.Mix(c.digest, apply.Hash(f.identity(active))), c.mixed || f.inTransit(active)
+			c.digest, c.mixed = apply.Mix(c.digest, apply.Hash(f.identity(active))), c.mixed || f.mixes(active)
 		}
 	}
 	return c

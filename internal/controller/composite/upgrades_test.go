@@ -1,0 +1,44 @@
+package composite
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	corev2 "github.com/crossplane/crossplane/apis/v2/core/v2"
+	pkgv1 "github.com/crossplane/crossplane/apis/v2/pkg/v1"
+	corev1 "k8s.io/api/core/v1"
+)
+
+func TestHowLongAnUpgradesPodsMix(t *testing.T) {
+	for name, c := range map[string]struct {
+		health   corev1.ConditionStatus
+		observed int64
+		after    time.Duration
+		arrives  bool
+		mixes    bool
+	}{
+		"unavailable":                {health: corev1.ConditionFalse, observed: 2, after: time.Minute, mixes: true},
+		"unavailable for long":       {health: corev1.ConditionFalse, observed: 2, after: longestMix},
+		"available":                  {health: corev1.ConditionTrue, observed: 2, arrives: true},
+		"available earlier":          {health: corev1.ConditionTrue, observed: 1, mixes: true},
+		"available at no generation": {health: corev1.ConditionTrue, arrives: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				active := &pkgv1.FunctionRevision{}
+				active.UID, active.Generation, active.Labels = "uid", 2, map[string]string{pkgv1.LabelParentPackage: "fn"}
+				active.Spec.Revision, active.Spec.DesiredState = 2, pkgv1.PackageRevisionActive
+				var u upgrades
+				u.arrives(nil, active)
+
+				time.Sleep(c.after)
+				reported := active.DeepCopy()
+				reported.SetConditions(corev2.Condition{Type: pkgv1.TypeRuntimeHealthy, Status: c.health, ObservedGeneration: c.observed})
+				if arrives, mixes := u.arrives(active, reported), u.mixes(reported); arrives != c.arrives || mixes != c.mixes {
+					t.Errorf("arrives is %t and mixes %t, want %t and %t", arrives, mixes, c.arrives, c.mixes)
+				}
+			})
+		})
+	}
+}
