@@ -32,7 +32,7 @@ servers: ## Find, fetch or build etcd and Kubernetes.
 	go run ./internal/devplane/install
 
 # Go's test cache cannot see the source of a binary that a test builds, hence -count.
-test: servers ## Run every test, on real servers.
+test: servers ## Run all but the long tests, on real servers.
 	go test -timeout 30m -count 1 -run '$(RUN)' $(TESTFLAGS) $(PKGS)
 
 lint: ## Run golangci-lint and go vet.
