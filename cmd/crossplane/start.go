@@ -31,6 +31,9 @@ const (
 
 	// idleAfter is longer than the pauses within a burst of work.
 	idleAfter = 5 * time.Second
+
+	// heapRoom is what composing some 40 XRs allocates.
+	heapRoom = 32 << 20
 )
 
 type startCmd struct {
@@ -143,6 +146,7 @@ func (c *startCmd) Run(debug debugFlag) error {
 	if err := errors.Join(c.addControllers(mgr, o), c.renewCertificates(mgr, c.podFlags)); err != nil {
 		return err
 	}
+	go memory.KeepRoom(ctx, heapRoom)
 	go memory.ReleaseWhenIdle(ctx, idleAfter)
 	return mgr.Start(ctx)
 }

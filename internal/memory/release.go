@@ -1,4 +1,5 @@
-// Package memory returns to the operating system what a burst of work has left.
+// Package memory gives the heap room for a burst of work, and afterwards returns
+// that to the operating system.
 package memory
 
 import (
@@ -63,8 +64,10 @@ func awaitLull(ctx context.Context, lull time.Duration) bool {
 }
 
 // allocated is the number of bytes that the process has ever allocated.
-func allocated() uint64 {
-	sample := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
+func allocated() uint64 { return read("/gc/heap/allocs:bytes") }
+
+func read(metric string) uint64 {
+	sample := []metrics.Sample{{Name: metric}}
 	metrics.Read(sample)
 	return sample[0].Value.Uint64()
 }
