@@ -2,15 +2,20 @@ package harness
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 )
 
 // Quiet is how long core must do nothing to count as settled. It exceeds core's
 // debounces and its first retry.
 const Quiet = 2 * time.Second
+
+// firstStatusDelay exceeds the time for which core puts off a new XR's first status.
+const firstStatusDelay = 5 * time.Second
 
 // A Meter counts what core has done for one test since the Meter was made.
 type Meter struct {
@@ -71,8 +76,11 @@ func (e *Env) AtMost(n int, rs Requests) {
 func (e *Env) Settle() *Meter {
 	e.T.Helper()
 	for deadline := time.Now().Add(Patience); ; {
-		m := e.Meter()
-		err := m.quietFor(Quiet)
+		m, window := e.Meter(), Quiet
+		if slices.ContainsFunc(e.xrKinds, Kind.owesStatus) {
+			window = firstStatusDelay
+		}
+		err := m.quietFor(window)
 		if err == nil {
 			return m
 		}
@@ -80,6 +88,16 @@ func (e *Env) Settle() *Meter {
 			e.T.Fatalf("core did not settle within %s: %v", Patience, err)
 		}
 	}
+}
+
+// owesStatus reports whether an XR has composed something and not yet said so.
+func (k Kind) owesStatus() bool {
+	xrs, err := k.client().List(k.ctx(), metav1.ListOptions{})
+	// The test may have deleted the kind.
+	return err == nil && slices.ContainsFunc(xrs.Items, func(u unstructured.Unstructured) bool {
+		xr := Object(u.Object)
+		return xr.Get("status.conditions") == nil && len(xr.List("spec.resourceRefs"))+len(xr.List("spec.crossplane.resourceRefs")) > 0
+	})
 }
 
 // Still asserts that core settles and stays so, and not by damping a loop.

@@ -25,9 +25,9 @@ const (
 	maxSpacing = 500 * time.Millisecond
 
 	// While an XR waits for several resources, one turning ready cannot make it
-	// ready, so the others get this long to follow. New resources get half of it,
-	// unless creating them showed the API server to be busy.
-	patience = time.Second
+	// ready, so the others get this long to follow. See aftermath.patience.
+	patience    = time.Second
+	maxPatience = 4 * time.Second
 
 	maxDeferred = 256
 )
@@ -155,10 +155,12 @@ type aftermath struct {
 	due  [alarms]time.Time
 	took time.Duration
 
-	// followUp is set if the pass earned another, created if it made objects,
-	// and busy if that was slow.
-	followUp, created, busy bool
-	waiting                 map[types.UID]bool
+	// followUp is set if the pass earned another, and unreported if it left the
+	// XR's first status to that.
+	followUp, unreported bool
+	// creating is how long it took to make objects, and zero if it made none.
+	creating time.Duration
+	waiting  map[types.UID]bool
 
 	// idle is how many passes running have changed nothing.
 	idle int
@@ -172,12 +174,23 @@ func (x *xr) schedule(a aftermath) {
 	x.due, x.ringing, x.burst = a.due, [alarms]bool{}, time.Time{}
 	x.lull = min(max(a.took, minLull), maxLull)
 	x.quiet = time.Now().Add(min(minLull<<min(a.idle, 8), maxSpacing))
-	if x.waiting, x.patience = a.waiting, patience; a.created && !a.busy {
-		x.patience /= 2
-	}
+	x.waiting, x.patience = a.waiting, a.patience()
 	// That does not hold for events that there was no room to defer.
 	if overflowed := len(x.deferred) == maxDeferred; a.followUp || overflowed {
-		x.gather(!overflowed && a.created && len(a.waiting) > 0)
+		x.gather(!overflowed && a.creating > 0 && len(a.waiting) > 0)
 	}
 	x.rewind()
+}
+
+// patience allows for a provider whose writes are as slow as ours were. Were it
+// fixed, a busy API server would get two more passes and a status for each new
+// XR, and so become busier still. An XR that has reported is not kept waiting.
+func (a aftermath) patience() time.Duration {
+	switch {
+	case a.unreported:
+		return min(patience+2*a.creating, maxPatience)
+	case a.creating > 0 && a.creating <= slowWrite:
+		return patience / 2
+	}
+	return patience
 }

@@ -93,11 +93,13 @@ type pass struct {
 	released bool
 	going    []string
 	followUp bool
-	// created is set if it made a resource, and busy if that was slow.
-	created, busy bool
-	writes        atomic.Int32
-	events        []compose.Event
-	next          [alarms]time.Time
+	// unreported is set if it left the XR's first status to the follow-up.
+	unreported bool
+	// creating is how long its writes took, if one of them made a resource.
+	creating time.Duration
+	writes   atomic.Int32
+	events   []compose.Event
+	next     [alarms]time.Time
 }
 
 func (x *xr) reconcile(t turn) {
@@ -225,6 +227,6 @@ func (p *pass) finish(err error, took time.Duration) {
 	m.followUp = p.followUp && (composed(err) || hopeless(err))
 	p.schedule(aftermath{
 		due: p.next, took: took, idle: m.idle, waiting: p.awaited(),
-		followUp: m.followUp, created: p.created, busy: p.busy,
+		followUp: m.followUp, unreported: p.unreported, creating: p.creating,
 	})
 }

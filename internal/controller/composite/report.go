@@ -47,7 +47,7 @@ type reporter struct {
 // error that the pass ends with.
 func (p *pass) report(ctx context.Context, outcome error) error {
 	var err error
-	if outcome != nil || !p.tooBusyToReport() {
+	if p.unreported = outcome == nil && p.tooBusyToReport(); !p.unreported {
 		err = p.writeStatus(ctx, outcome)
 	}
 	if err != nil && !errors.Is(err, errStale) && composed(outcome) {
@@ -74,7 +74,7 @@ func (p *pass) report(ctx context.Context, outcome error) error {
 // creates have earned, writes the first status instead. What the pipeline puts
 // there cannot wait: it may be a generated value that the next pass must see.
 func (p *pass) tooBusyToReport() bool {
-	if !p.busy || !p.followUp || p.memory.reported || len(apply.Conditions(p.live)) > 0 {
+	if p.creating <= slowWrite || !p.followUp || p.memory.reported || len(apply.Conditions(p.live)) > 0 {
 		return false
 	}
 	fields, _ := p.plan.Composite["status"].(map[string]any)

@@ -41,8 +41,9 @@ func (p *pass) write(ctx context.Context) error {
 		}
 	}
 	began := time.Now()
-	p.sendAll(ctx)
-	p.created, p.busy = creating, creating && time.Since(began) > slowWrite
+	if p.sendAll(ctx); creating {
+		p.creating = time.Since(began)
+	}
 	for _, t := range p.tasks {
 		p.absorb(t)
 	}
